@@ -1,0 +1,28 @@
+const source = '<rootDir>/libs/idempotency/src';
+
+const project = (displayName, folders) => ({
+  displayName,
+  testMatch: folders.map((folder) => `<rootDir>/test/${folder}/**/*.spec.ts`),
+  roots: ['<rootDir>/test'],
+  extensionsToTreatAsEsm: ['.ts'],
+  transform: { '\\.ts$': ['ts-jest', { useESM: true }] },
+  moduleNameMapper: {
+    '^nestjs-idempotency-keys$': `${source}/index.ts`,
+    '^nestjs-idempotency-keys/redis$': `${source}/stores/redis/index.ts`,
+    '^nestjs-idempotency-keys/(client|testing)$': `${source}/$1/index.ts`,
+    '^(\\.{1,2}/.*)\\.js$': '$1',
+  },
+  globalSetup: '<rootDir>/test/support/global-setup.js',
+  globalTeardown: '<rootDir>/test/support/global-teardown.js',
+});
+
+export default {
+  testTimeout: 60_000,
+  projects: [
+    project('default', ['unit', 'http', 'postgres', 'messages', 'apps', 'client', 'kit', 'sample', 'docs']),
+    project('redis', ['redis']),
+    project('brokers', ['brokers']),
+    project('cluster', ['cluster']),
+    project('packaging', ['packaging']),
+  ],
+};
