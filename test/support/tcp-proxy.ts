@@ -1,0 +1,112 @@
+import { once } from 'node:events';
+import { connect, createServer, type AddressInfo, type Socket } from 'node:net';
+
+/** `before`: Postgres never sees the COMMIT. `after`: it commits, and the client never hears. */
+export type CommitCut = 'before' | 'after';
+
+// The statement's text ends with a zero byte in a Query message and in a Parse message alike.
+const COMMIT = 'COMMIT\0';
+const COMMITTED = 'C\0\0\0\x0bCOMMIT\0';
+
+interface PlannedCut {
+  when: CommitCut;
+  containing: string;
+  done: () => void;
+}
+
+/** A loopback proxy in front of Postgres that breaks connections on demand. */
+export class TcpProxy {
+  private readonly server = createServer({ noDelay: true }, (client) => this.relay(client));
+  private readonly sockets = new Set<Socket>();
+  private readonly plannedCuts: PlannedCut[] = [];
+  private refusing = false;
+
+  private constructor(private target: URL) {}
+
+  static async start(databaseUrl: string): Promise<TcpProxy> {
+    const proxy = new TcpProxy(new URL(databaseUrl));
+    await once(proxy.server.listen(0, '127.0.0.1'), 'listening');
+    return proxy;
+  }
+
+  /** The database's URL, through the proxy. */
+  get url(): string {
+    const url = new URL(this.target);
+    url.port = String((this.server.address() as AddressInfo).port);
+    return url.href;
+  }
+
+  /**
+   * Cuts the next connection that sends a COMMIT, and resolves once it has. With `containing`, only
+   * a COMMIT whose write also holds that text counts, such as a key.
+   */
+  cutAtCommit(when: CommitCut, containing = ''): Promise<void> {
+    return new Promise((done) => this.plannedCuts.push({ when, containing, done }));
+  }
+
+  /** Cuts every open connection. */
+  cutAll(): void {
+    for (const socket of this.sockets) socket.destroy();
+  }
+
+  /** Cuts every open connection, and every new one until `accept()`. */
+  refuse(): void {
+    this.refusing = true;
+    this.cutAll();
+  }
+
+  accept(): void {
+    this.refusing = false;
+  }
+
+  /** Sends new connections to another server, as a failover would. */
+  pointAt(databaseUrl: string): void {
+    this.target = new URL(databaseUrl);
+  }
+
+  async stop(): Promise<void> {
+    this.refuse();
+    await once(this.server.close(), 'close');
+  }
+
+  private relay(client: Socket): void {
+    if (this.refusing) return void client.destroy();
+    const { hostname: host, port } = this.target;
+    const server = connect({ host, port: Number(port), noDelay: true });
+    this.closeTogether(client, server);
+    this.closeTogether(server, client);
+
+    let cut: PlannedCut | undefined;
+    client.on('data', (bytes) => {
+      cut ??= this.takeCutFor(bytes);
+      if (cut?.when === 'before') client.destroy();
+      else server.write(bytes);
+    });
+    server.on('data', (bytes) => {
+      if (!cut) client.write(bytes);
+      else if (endsTransaction(bytes)) client.destroy();
+    });
+    client.on('close', () => cut?.done());
+  }
+
+  private takeCutFor(bytes: Buffer): PlannedCut | undefined {
+    const index = this.plannedCuts.findIndex(
+      ({ containing }) => bytes.includes(COMMIT) && bytes.includes(containing),
+    );
+    return index < 0 ? undefined : this.plannedCuts.splice(index, 1)[0];
+  }
+
+  private closeTogether(socket: Socket, peer: Socket): void {
+    this.sockets.add(socket);
+    socket.on('error', () => {}); // 'close' follows
+    socket.on('close', () => {
+      this.sockets.delete(socket);
+      peer.destroySoon();
+    });
+  }
+}
+
+/** The commit's tag, or ReadyForQuery after a commit that failed. */
+function endsTransaction(bytes: Buffer): boolean {
+  return bytes.includes(COMMITTED) || bytes.includes('Z\0\0\0\x05');
+}
