@@ -1,1 +1,29 @@
-export {};
+export { IdempotencyModule } from './idempotency.module.js';
+export { Idempotent } from './idempotent.decorator.js';
+export { IdempotencyService } from './idempotency.service.js';
+export type { AsJson, KeyAddress, RunRequest, RunResult } from './idempotency.service.js';
+export { IdempotencyException } from './idempotency.exception.js';
+export type { IdempotencyErrorCode } from './idempotency.exception.js';
+export type {
+  Failure,
+  IdempotencyModuleAsyncOptions,
+  IdempotencyModuleOptions,
+  IdempotentOptions,
+} from './idempotency.options.js';
+export { CreateIdempotencyKeys1798675200000 } from './stores/postgres/migration.js';
+export { webhook } from './http/webhook.js';
+export { jobKey } from './messaging/job-key.js';
+export type { Key } from './core/identity.js';
+export type { Outcome, OutcomeType } from './core/outcome.js';
+export type {
+  Answer,
+  Claim,
+  ClaimRequest,
+  ClaimResult,
+  FoundKey,
+  IdempotencyStore,
+  IsolationLevel,
+  NewRecord,
+  RecordId,
+  StoredRecord,
+} from './core/store.js';

@@ -1,0 +1,46 @@
+export interface Deferred<T> {
+  promise: Promise<T>;
+  resolve: (value: T) => void;
+  reject: (error: unknown) => void;
+}
+
+export function deferred<T = void>(): Deferred<T> {
+  const result = {} as Deferred<T>;
+  result.promise = new Promise((resolve, reject) => {
+    result.resolve = resolve;
+    result.reject = reject;
+  });
+  return result;
+}
+
+export function ignore(): void {}
+
+export const LATE = Symbol('late');
+
+/** Settles as `promise` does, or resolves to `LATE` after `ms`. Leaves no timer behind. */
+export function within<T>(ms: number, promise: Promise<T>): Promise<T | typeof LATE> {
+  return new Promise((resolve, reject) => {
+    const timer = setTimeout(resolve, ms, LATE);
+    promise.then(resolve, reject).then(() => clearTimeout(timer), ignore);
+  });
+}
+
+/** Counts unfinished work, so that shutdown can wait for it. */
+export class Activity {
+  private count = 0;
+  private allDone?: Deferred<void>;
+
+  begin(): void {
+    this.count++;
+  }
+
+  end(): void {
+    if (--this.count > 0) return;
+    this.allDone?.resolve();
+    this.allDone = undefined;
+  }
+
+  async idle(): Promise<void> {
+    if (this.count > 0) await (this.allDone ??= deferred()).promise;
+  }
+}

@@ -1,0 +1,40 @@
+import { Activity } from './async.js';
+import { contained } from './log.js';
+import type { Outcome } from './outcome.js';
+import type { IdempotencyStore } from './store.js';
+import { WaitingRoom } from './waiting-room.js';
+
+/** What all executions of one app share. */
+export class Engine {
+  readonly waitingRoom = new WaitingRoom();
+  readonly activity = new Activity();
+  private readonly stopper = new AbortController();
+  readonly stopping: AbortSignal = this.stopper.signal;
+  private opening?: Promise<IdempotencyStore>;
+
+  constructor(
+    private readonly openStore: () => Promise<IdempotencyStore>,
+    readonly onOutcome?: (outcome: Outcome) => unknown,
+  ) {}
+
+  /** Opens on first use, because a hybrid app consumes messages before `onModuleInit`. */
+  store(): Promise<IdempotencyStore> {
+    return (this.opening ??= this.openStore().catch((error: unknown) => {
+      this.opening = undefined;
+      throw error;
+    }));
+  }
+
+  /** Runs the app's code without holding up a request; shutdown waits for it. */
+  runInBackground(what: string, callback: () => unknown): void {
+    this.activity.begin();
+    void contained(what, callback).then(() => this.activity.end());
+  }
+
+  /** Turns new work away and waits for the rest, so that TypeORM closes an idle pool. */
+  async drain(): Promise<void> {
+    this.stopper.abort();
+    await this.activity.idle();
+    await (await this.opening)?.close?.();
+  }
+}

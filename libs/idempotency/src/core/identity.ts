@@ -1,0 +1,76 @@
+import { createHash } from 'node:crypto';
+import { IdempotencyException } from '../idempotency.exception.js';
+import type { RecordId } from './store.js';
+
+export const MAX_ID_LENGTH = 255;
+
+export type IdPart = string | number | bigint;
+
+/** Several parts make one key, as in `[aggregateId, sequenceNumber]`. */
+export type Key = IdPart | readonly IdPart[];
+
+function isIdPart(value: unknown): value is IdPart {
+  // A number past 2^53 has lost digits, so it may equal a different id.
+  if (typeof value === 'number') return Number.isSafeInteger(value);
+  return typeof value === 'bigint' || (typeof value === 'string' && value !== '');
+}
+
+/** A lone surrogate would be stored as U+FFFD and meet other ids; Postgres cannot store NUL. */
+function isStorable(text: string): boolean {
+  return text.length <= MAX_ID_LENGTH && text.isWellFormed() && !text.includes('\0');
+}
+
+export function isScopeName(value: unknown): value is IdPart {
+  return isIdPart(value) && isStorable(String(value));
+}
+
+function scopeName(value: unknown): string {
+  if (isScopeName(value)) return String(value);
+  throw new IdempotencyException(
+    'idempotency_client_missing',
+    `No client identity: expected an integer or text of 1 to ${MAX_ID_LENGTH} characters. ` +
+      'Have a guard set request.user.id, or name the client yourself: IdempotencyModule.forRoot(' +
+      '{ clientId: (context) => context.switchToHttp().getRequest().merchant.id })',
+  );
+}
+
+/** Ids stand as they are, for psql's sake, except those that could pass for a consumer. */
+export function clientScope(clientId: unknown): string {
+  const name = scopeName(clientId);
+  return /^(client|consumer):/.test(name) ? `client:${name}` : name;
+}
+
+export function consumerScope(name: unknown): string {
+  return `consumer:${scopeName(name)}`;
+}
+
+export function isAbsent(key: unknown): boolean {
+  return key === undefined || key === null;
+}
+
+export function invalidKey(reason: string): IdempotencyException {
+  return new IdempotencyException('idempotency_key_invalid', `The idempotency key ${reason}.`);
+}
+
+export function keyText(key: unknown): string {
+  if (isAbsent(key)) throw new IdempotencyException('idempotency_key_missing');
+  const parts: unknown[] = Array.isArray(key) ? key : [key];
+  if (key === '' || parts.length === 0) throw invalidKey('is empty');
+  if (!parts.every(isIdPart)) throw invalidKey('must be text, a safe integer or a list of those');
+  const text = Array.isArray(key) ? JSON.stringify(parts.map(String)) : String(parts[0]);
+  if (text.length > MAX_ID_LENGTH) throw invalidKey(`is over ${MAX_ID_LENGTH} characters`);
+  if (!isStorable(text)) throw invalidKey('holds NUL or a lone surrogate');
+  return text;
+}
+
+/** Unambiguous, since neither part can hold NUL. */
+export function idText({ clientId, key }: RecordId): string {
+  return `${clientId}\0${key}`;
+}
+
+/** Part of the stored format: a retry on the next release must send the same key downstream. */
+export function derivedKey(id: RecordId, name: string): string {
+  return createHash('sha256')
+    .update(JSON.stringify(['derive', id.clientId, id.key, name]))
+    .digest('hex');
+}

@@ -1,0 +1,220 @@
+import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import { finished, type Readable } from 'node:stream';
+import { ignore } from '../core/async.js';
+import { tooLarge } from '../core/run-once.js';
+import { IdempotencyException, messageOf } from '../idempotency.exception.js';
+
+export interface HttpAnswer {
+  status: number;
+  headers: OutgoingHttpHeaders;
+  body: Buffer;
+}
+
+export interface EdgeListener {
+  /** The route has ended an answer. Nothing leaves until `send` is called. */
+  onAnswer(answer: HttpAnswer): void;
+  /** The answer can never be completed. */
+  onBroken(error: unknown): void;
+}
+
+type Method = (...args: unknown[]) => unknown;
+type Held = 'write' | 'end' | 'writeHead' | 'flushHeaders' | 'destroy' | 'emit';
+
+/** Holds an answer at Node's response object: after Nest and the route, before compression. */
+export abstract class Edge {
+  protected state: 'collecting' | 'answered' | 'sent' = 'collecting';
+  private chunks: Buffer[] = [];
+  private size = 0;
+  private statusOfChunks?: number;
+  private takesWrites = true;
+  private sources?: Readable[];
+  private clientHasGone = false;
+  private readonly realEnd: Method;
+
+  constructor(
+    protected readonly raw: ServerResponse,
+    private maxBytes: number,
+    protected readonly listener: EdgeListener,
+  ) {
+    this.hold('write', (...args) => {
+      if (this.takesWrites) this.collect(args[0], args[1]);
+      const callback = args.find((arg) => typeof arg === 'function');
+      if (callback) process.nextTick(callback);
+      return true;
+    });
+    this.realEnd = this.hold('end', (...args) => {
+      const callback = args.find((arg) => typeof arg === 'function') as Method | undefined;
+      if (callback) raw.once('finish', callback);
+      if (this.collect(args[0] === callback ? undefined : args[0], args[1])) this.answer();
+      return raw;
+    });
+    this.hold('writeHead', (status, ...rest) => {
+      raw.statusCode = status as number;
+      for (const [name, value] of headerEntries(rest.find((arg) => typeof arg === 'object'))) {
+        raw.setHeader(name, value);
+      }
+      return raw;
+    });
+    this.hold('flushHeaders', ignore);
+    this.hold('destroy', (error) => {
+      this.break(error ?? 'the route destroyed the response');
+      return raw;
+    });
+    const emit = this.hold('emit', (event, ...args) => {
+      if (event === 'pipe') this.watch(args[0] as Readable);
+      // Streams piped into the answer would stop at this news, so it waits for the commit.
+      if (event !== 'close') return emit.call(raw, event, ...args);
+      return (this.clientHasGone = true);
+    });
+  }
+
+  abstract getHeaders(): OutgoingHttpHeaders;
+  abstract setHeader(name: string, value: OutgoingHttpHeaders[string]): void;
+  abstract removeHeader(name: string): void;
+  /** Hands an error to the app's global exception filters, once the interceptor can no longer. */
+  abstract raise(error: unknown): void;
+  /** Turns what Nest or the route would still send into nothing, since the answer has left. */
+  abstract mute(): void;
+
+  get isCollecting(): boolean {
+    return this.state === 'collecting';
+  }
+
+  /** Drops a half-written body, to make room for an exception filter's. */
+  discardBody(): void {
+    for (const source of this.sources?.splice(0) ?? []) source.unpipe(this.raw).destroy();
+    this.chunks = [];
+    this.size = 0;
+  }
+
+  /** Forgets the route's answer, and collects a refusal in its place. */
+  restart(headers: OutgoingHttpHeaders): void {
+    this.discardBody();
+    this.replaceHeaders(headers);
+    this.state = 'collecting';
+    this.takesWrites = false;
+    this.maxBytes = Infinity;
+    // A route that is still writing must not bring the process down with "write after end".
+    this.raw.on('error', ignore);
+  }
+
+  /** Collects a whole stream as the answer. Its headers wait, so that a failure does not bear them. */
+  async drain(
+    source: AsyncIterable<unknown> | Iterable<unknown>,
+    headers: OutgoingHttpHeaders = {},
+  ): Promise<void> {
+    const chunks = this.chunks;
+    for await (const chunk of source) {
+      if (this.chunks !== chunks || !this.collect(chunk)) return;
+    }
+    if (this.chunks !== chunks) return;
+    for (const [name, value] of Object.entries(headers)) if (value) this.setHeader(name, value);
+    this.answer();
+  }
+
+  /** Collects a WHATWG `Response`, whose status and headers come with it. */
+  drainResponse({ status, headers, body }: Response): Promise<void> {
+    this.raw.statusCode = status;
+    const cookies = headers.getSetCookie();
+    return this.drain(body ?? [], {
+      ...Object.fromEntries(headers),
+      'set-cookie': cookies.length > 0 ? cookies : undefined,
+      // fetch() has already decoded the body.
+      'content-encoding': undefined,
+      'transfer-encoding': undefined,
+    });
+  }
+
+  send(answer: HttpAnswer): void {
+    this.state = 'sent';
+    this.deliver(answer);
+    if (this.clientHasGone) this.raw.emit('close');
+  }
+
+  protected deliver(answer: HttpAnswer): void {
+    this.applyHead(answer);
+    this.realEnd.call(this.raw, answer.body);
+  }
+
+  /** Also undoes whatever the route changed while the commit was under way. */
+  protected applyHead({ status, headers, body }: HttpAnswer): void {
+    this.raw.statusCode = status;
+    const hasLength = status !== 204 && status !== 304 && !headers['transfer-encoding'];
+    this.replaceHeaders(
+      hasLength ? { ...headers, 'content-length': String(body.length) } : headers,
+    );
+  }
+
+  protected get hasChunks(): boolean {
+    return this.chunks.length > 0;
+  }
+
+  /** Returns whether the answer is still being collected. */
+  protected collect(chunk: unknown, encoding?: unknown): boolean {
+    if (this.state !== 'collecting') return false;
+    // Headers never leave early here, so error handlers believe that they can start over.
+    if (this.hasChunks && this.raw.statusCode !== this.statusOfChunks)
+      this.chunks.length = this.size = 0;
+    this.statusOfChunks = this.raw.statusCode;
+    if (chunk === undefined || chunk === null) return true;
+
+    this.size += Buffer.byteLength(chunk as string, encoding as BufferEncoding);
+    if (this.size > this.maxBytes) {
+      this.listener.onBroken(tooLarge(this.maxBytes));
+      return false;
+    }
+    // A copy: the route may reuse its buffer as soon as the write has returned.
+    this.chunks.push(Buffer.from(chunk as string, encoding as BufferEncoding));
+    return true;
+  }
+
+  protected answer(): void {
+    if (this.state !== 'collecting') return;
+    this.state = 'answered';
+    const body = this.chunks.length === 1 ? this.chunks[0] : Buffer.concat(this.chunks);
+    this.listener.onAnswer({ status: this.raw.statusCode, headers: this.getHeaders(), body });
+  }
+
+  protected break(cause: unknown): void {
+    if (this.state !== 'collecting' || !this.takesWrites) return;
+    const reason = `The answer broke off: ${messageOf(cause)}`;
+    this.listener.onBroken(
+      new IdempotencyException('idempotency_transaction_failed', reason, cause),
+    );
+  }
+
+  private watch(source: Readable): void {
+    (this.sources ??= []).push(source);
+    finished(source, { writable: false }, (error) => {
+      if (error && this.sources?.includes(source)) this.break(error);
+    });
+  }
+
+  private replaceHeaders(wanted: OutgoingHttpHeaders): void {
+    const current = this.getHeaders();
+    for (const name in current) if (!(name in wanted)) this.removeHeader(name);
+    for (const name in wanted)
+      if (wanted[name] !== current[name]) this.setHeader(name, wanted[name]);
+  }
+
+  /** Stays in place after `send`, because something else may have wrapped the method since. */
+  private hold(name: Held, whileHeld: Method): Method {
+    const methods = this.raw as unknown as Record<Held, Method>;
+    const real = methods[name];
+    methods[name] = (...args) =>
+      this.state === 'sent' ? real.apply(this.raw, args) : whileHeld(...args);
+    return real;
+  }
+}
+
+/** `writeHead()` takes an object, a list of pairs, or a flat list of names and values. */
+function headerEntries(headers: unknown): [string, string | string[]][] {
+  if (!Array.isArray(headers)) return Object.entries(headers ?? {});
+  const flat = (Array.isArray(headers[0]) ? headers.flat() : headers) as string[];
+  const merged = new Map<string, string[]>();
+  for (let i = 0; i < flat.length; i += 2) {
+    const name = flat[i].toLowerCase();
+    merged.set(name, (merged.get(name) ?? []).concat(flat[i + 1]));
+  }
+  return [...merged];
+}

@@ -1,0 +1,82 @@
+import { createHash } from 'node:crypto';
+import { once } from 'node:events';
+import { createReadStream } from 'node:fs';
+import type { IncomingMessage } from 'node:http';
+import { unescape } from 'node:querystring';
+import { pipeline } from 'node:stream/promises';
+import { fingerprintOf, unreadable } from '../core/fingerprint.js';
+import { type HttpRequest, rawRequest, type UploadedFile } from './request.js';
+
+function announcesBody(raw: IncomingMessage): boolean {
+  const length = raw.headers['content-length'];
+  if (length !== undefined) return Number(length) > 0;
+  const http2Stream = (raw as { stream?: { endAfterHeaders?: boolean } }).stream;
+  return 'transfer-encoding' in raw.headers || http2Stream?.endAfterHeaders === false;
+}
+
+/** True of an upload until its interceptor has run, and of a type that no parser takes. */
+export function hasUnreadBody(request: HttpRequest): boolean {
+  const raw = rawRequest(request);
+  if (raw.readableDidRead || raw.readableEnded || !announcesBody(raw)) return false;
+  // Serverless adapters hand over the bytes without reading the stream.
+  return typeof request.body !== 'string' && !Buffer.isBuffer(request.body);
+}
+
+/** Part of the stored format. It covers what the handler will see, so the parser's leniency counts. */
+export async function requestFingerprint(request: HttpRequest): Promise<Buffer> {
+  const target = request.originalUrl ?? request.url;
+  const queryStart = target.includes('?') ? target.indexOf('?') : target.length;
+  const path = target.slice(0, queryStart).split('/').map(unescape);
+  const query = new URLSearchParams(target.slice(queryStart));
+  query.sort();
+  const host = request.hostname?.toLowerCase().replace(/:\d+$/, '');
+
+  const uploads = uploadsOf(request);
+  if (hasUnreadBody(request)) await assertEmpty(request);
+  const body = visibleBody(request, uploads.length > 0);
+  const files = uploads.length > 0 ? await Promise.all(uploads.map(describeFile)) : [];
+  return fingerprintOf('http', request.method, host, path, [...query], body, files);
+}
+
+/** A chunked body may turn out to have no chunks. */
+async function assertEmpty(request: HttpRequest): Promise<void> {
+  const raw = rawRequest(request);
+  const isSized = 'content-length' in raw.headers;
+  if (!isSized && !raw.complete && raw.readableLength === 0) await once(raw, 'readable');
+  if (isSized || raw.readableLength > 0) throw unparsed();
+}
+
+function visibleBody(request: HttpRequest, hasFiles: boolean): unknown {
+  const { body, rawBody, headers } = request;
+  if (hasFiles || !rawRequest(request).readableDidRead) return body;
+  // Express 4 leaves `{}` where something other than its parsers has consumed the body.
+  const isPlaceholder =
+    typeof body === 'object' &&
+    body !== null &&
+    !Buffer.isBuffer(body) &&
+    !/json|urlencoded|multipart/i.test(headers['content-type'] ?? '') &&
+    Object.keys(body).length === 0;
+  if (body !== undefined && !isPlaceholder) return body;
+  if (rawBody === undefined) throw unparsed();
+  return rawBody;
+}
+
+function unparsed(): Error {
+  return unreadable('a body that no parser has made visible for its Content-Type');
+}
+
+function uploadsOf({ file, files }: HttpRequest): UploadedFile[] {
+  // @fastify/multipart puts methods under both names.
+  const listed = typeof files === 'object' && files ? Object.values(files).flat() : [];
+  const all = typeof file === 'object' && file ? [file, ...listed] : listed;
+  const field = ({ fieldname = '' }: UploadedFile): string => fieldname;
+  return all.sort((a, b) => Number(field(a) > field(b)) - Number(field(a) < field(b)));
+}
+
+async function describeFile(file: UploadedFile): Promise<unknown[]> {
+  const hash = createHash('sha256');
+  if (file.buffer) hash.update(file.buffer);
+  else if (file.path) await pipeline(createReadStream(file.path), hash, { end: false });
+  else throw unreadable('a file that is neither in memory nor on disk');
+  return [file.fieldname, file.originalname, file.mimetype, hash.digest('hex')];
+}

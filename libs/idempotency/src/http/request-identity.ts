@@ -1,0 +1,33 @@
+import type { ExecutionContext } from '@nestjs/common';
+import { clientScope, consumerScope, invalidKey, isAbsent, keyText } from '../core/identity.js';
+import type { RecordId } from '../core/store.js';
+import { IdempotencyException } from '../idempotency.exception.js';
+import { readKeyHeader } from './key-header.js';
+import { type HttpRequest, rawRequest } from './request.js';
+import type { Route } from './route.js';
+
+const PRINTABLE_ASCII = /^[\x20-\x7e]+$/;
+
+/** Resolves to nothing for a request that has no key and needs none. */
+export async function identifyRequest(
+  { options }: Route,
+  context: ExecutionContext,
+): Promise<RecordId | undefined> {
+  const request = context.getArgByIndex<HttpRequest>(0);
+  const { key: source, clientId, consumer } = options;
+  const sent =
+    typeof source === 'string'
+      ? readKeyHeader(rawRequest(request).rawHeaders, source)
+      : await source(context);
+  if (isAbsent(sent) && !options.required) return undefined;
+  if (isAbsent(sent) && typeof source === 'string') {
+    throw new IdempotencyException('idempotency_key_missing', `The ${source} header is required.`);
+  }
+  const key = keyText(sent);
+  if (!PRINTABLE_ASCII.test(key)) throw invalidKey('must be printable ASCII');
+
+  if (consumer !== undefined) return { clientId: consumerScope(consumer), key };
+  if (typeof clientId === 'function')
+    return { clientId: clientScope(await clientId(context)), key };
+  return { clientId: clientScope(clientId ?? request.user?.id ?? request.user?.sub), key };
+}

@@ -1,0 +1,44 @@
+import { RequestMethod } from '@nestjs/common';
+import type { Limits } from '../core/execution.js';
+import type { IdempotentOptions, SharedOptions } from '../idempotency.options.js';
+import type { Handler } from '../setup/find-handlers.js';
+import { metadata, NEST } from '../setup/metadata.js';
+import { limitsOf } from '../setup/validate-options.js';
+
+/** Nest's codes for `@Res()` and `@Next()`. */
+const RESPONSE_PARAMETER = /^[12]:/;
+
+export interface Route {
+  label: string;
+  options: IdempotentOptions & Required<Pick<IdempotentOptions, 'key' | 'required'>>;
+  limits: Limits;
+  successStatus: number;
+  takesResponse: boolean;
+  /** It takes the response without `passthrough`, so Nest sends nothing for it. */
+  answersItself: boolean;
+  /** Names from `@Header()`. Nest sets those before any interceptor, yet they are the route's. */
+  declaredHeaders: string[];
+}
+
+export function isSafeMethod(method: string): boolean {
+  return method === 'GET' || method === 'HEAD' || method === 'OPTIONS';
+}
+
+export function describeRoute(handler: Handler, defaults: SharedOptions): Route {
+  const { controller, name, label, method } = handler;
+  const merged: IdempotentOptions = { ...defaults, ...handler.options };
+  const options = { key: 'Idempotency-Key', required: true, ...merged };
+  const parameters = Object.keys(metadata<object>(NEST.routeArguments, controller, name) ?? {});
+  const takesResponse = parameters.some((parameter) => RESPONSE_PARAMETER.test(parameter));
+  const headers = metadata<{ name: string }[]>(NEST.headers, method) ?? [];
+  const isPost = metadata(NEST.method, method) === RequestMethod.POST;
+  return {
+    label,
+    options,
+    limits: limitsOf(options, options.consumer !== undefined),
+    successStatus: metadata(NEST.httpCode, method) ?? (isPost ? 201 : 200),
+    takesResponse,
+    answersItself: takesResponse && !metadata(NEST.passthrough, controller, name),
+    declaredHeaders: headers.map((header) => header.name.toLowerCase()),
+  };
+}

@@ -1,0 +1,27 @@
+import { StreamableFile } from '@nestjs/common';
+import type { Edge } from './edge.js';
+
+export function isStream(value: unknown): value is AsyncIterable<unknown> {
+  return typeof value === 'object' && value !== null && Symbol.asyncIterator in value;
+}
+
+export function isWebResponse(value: unknown): value is Response {
+  return Object.prototype.toString.call(value) === '[object Response]';
+}
+
+/**
+ * Reads a returned stream into the edge, or returns nothing for any other result. Left to Nest, the
+ * stream would be dropped when the client hangs up, and its failure answered with a 400.
+ */
+export function drainStreamedResult(edge: Edge, result: unknown): Promise<void> | undefined {
+  if (isWebResponse(result)) return edge.drainResponse(result);
+  if (!(result instanceof StreamableFile) && !isStream(result)) return undefined;
+
+  const file = result instanceof StreamableFile ? result : undefined;
+  const { type = 'application/octet-stream', disposition } = file?.getHeaders() ?? {};
+  const own = edge.getHeaders();
+  return edge.drain(file?.getStream() ?? (result as AsyncIterable<unknown>), {
+    'content-type': own['content-type'] ?? type,
+    'content-disposition': own['content-disposition'] ?? (disposition as string | undefined),
+  });
+}

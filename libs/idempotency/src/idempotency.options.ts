@@ -1,0 +1,69 @@
+import type { ExecutionContext, FactoryProvider, ModuleMetadata } from '@nestjs/common';
+import type { IdPart, Key } from './core/identity.js';
+import type { Outcome } from './core/outcome.js';
+import type { IdempotencyStore, IsolationLevel } from './core/store.js';
+
+export type FromContext<T> = (context: ExecutionContext) => T | Promise<T>;
+
+export interface Failure {
+  status: number;
+  /** What was thrown, if anything was. */
+  error?: unknown;
+}
+
+export interface LimitOptions {
+  /** How long a key is remembered, from the commit. Default: 24 hours; 7 days for consumers. */
+  ttlMs?: number;
+  /** How long a duplicate waits for the first request before a 409. Default: 5 000. */
+  waitMs?: number;
+  /** The longest a request may hold its key and its connection. Default: 60 000. */
+  timeoutMs?: number;
+  /** Default: the data source's, else the database's. */
+  isolationLevel?: IsolationLevel;
+  /** A larger answer is rolled back. Default: 10 MiB. */
+  maxResponseBytes?: number;
+}
+
+export interface SharedOptions extends LimitOptions {
+  /** Whose key it is. A string is one scope for all callers. Default: `request.user.id` or `.sub`. */
+  clientId?: string | FromContext<IdPart | null | undefined>;
+  /** A header's name, or a function. Default: the `Idempotency-Key` header. */
+  key?: string | FromContext<Key | null | undefined>;
+  /** With `false`, a request without a key runs in a transaction, and nothing is stored. */
+  required?: boolean;
+  /** What a retry must match. It replaces the default: method, host, path, query, body, files. */
+  fingerprint?: FromContext<unknown>;
+  /** Asked about HTTP failures and error statuses: `false` rolls back and lets the key run again. */
+  storeIf?: (failure: Failure) => boolean;
+  /** Takes a message that can never succeed. If it throws, the message is delivered again. */
+  onDeadLetter?: (error: unknown, context: ExecutionContext) => unknown;
+}
+
+export interface IdempotentOptions extends SharedOptions {
+  /** A stable name for a scope that no client's id can reach. Default for messages: `Class.method`. */
+  consumer?: string;
+}
+
+/** TypeORM's `DataSource`, spelled out so that apps without TypeORM can compile these types. */
+export interface DataSourceLike {
+  readonly isInitialized: boolean;
+  readonly options: { readonly type: string };
+}
+
+export interface IdempotencyModuleOptions extends SharedOptions {
+  /** A name given to `TypeOrmModule.forRoot()`, or the data source itself. */
+  dataSource?: string | DataSourceLike;
+  /** Default: Postgres, through `dataSource`. */
+  store?: IdempotencyStore;
+  /** When expired keys are deleted: a cron expression, or `false`. Default: every 10 minutes. */
+  prune?: string | false;
+  /** Told of every execution, replay and refusal. It cannot affect the request. */
+  onOutcome?: (outcome: Outcome) => unknown;
+}
+
+export interface IdempotencyModuleAsyncOptions
+  extends
+    Pick<ModuleMetadata, 'imports'>,
+    Pick<FactoryProvider<IdempotencyModuleOptions>, 'useFactory' | 'inject'> {}
+
+export const MODULE_OPTIONS = Symbol('IdempotencyModuleOptions');

@@ -1,0 +1,22 @@
+import { UseInterceptors } from '@nestjs/common';
+import { IdempotencyInterceptor } from './idempotency.interceptor.js';
+import type { IdempotentOptions } from './idempotency.options.js';
+import { IDEMPOTENT } from './setup/metadata.js';
+import { validDecoratorOptions } from './setup/validate-options.js';
+
+/**
+ * Makes retries of a route or a message handler safe. On a controller it covers every POST, PUT,
+ * PATCH and DELETE route and every message handler; a method's own options override the class's.
+ */
+export function Idempotent(options: IdempotentOptions = {}): ClassDecorator & MethodDecorator {
+  return (target: object, method?: string | symbol): void => {
+    const owner = (typeof target === 'function' ? target : target.constructor) as new () => object;
+    const where = `@Idempotent() on ${owner.name}${method ? `.${String(method)}` : ''}`;
+    if (method && (owner === target || typeof method === 'symbol')) {
+      throw new Error(`${where}: Nest runs no interceptors on a static or symbol-named method.`);
+    }
+    Reflect.defineMetadata(IDEMPOTENT, validDecoratorOptions(where, options), target, method!);
+    // This makes Nest create the interceptor. The module gives it its place at start-up.
+    UseInterceptors(IdempotencyInterceptor)(owner);
+  };
+}

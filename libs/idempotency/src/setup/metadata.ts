@@ -1,0 +1,23 @@
+/** Metadata keys. Nest's are spelled out, because the path they are exported from has moved. */
+export const NEST = {
+  method: 'method',
+  sse: '__sse__',
+  httpCode: '__httpCode__',
+  headers: '__headers__',
+  interceptors: '__interceptors__',
+  routeArguments: '__routeArguments__',
+  passthrough: '__responsePassthrough__',
+  patterns: 'microservices:pattern',
+  handlerType: 'microservices:handler_type',
+  transport: 'microservices:transport',
+} as const;
+
+/** On a class, or on a prototype and a method's name, where no other decorator can lose it. */
+export const IDEMPOTENT = 'idempotency:options';
+
+/** On a watched method: its name. Wrappers that copy metadata carry it along. */
+export const WATCHED = 'idempotency:watched';
+
+export function metadata<T>(key: string, target: object, member?: string): T | undefined {
+  return Reflect.getMetadata(key, target, member!) as T | undefined;
+}

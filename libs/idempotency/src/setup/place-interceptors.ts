@@ -1,0 +1,55 @@
+import type { NestInterceptor } from '@nestjs/common';
+import type { ApplicationConfig } from '@nestjs/core';
+import type { Execution } from '../core/execution.js';
+import { watched } from '../core/handler-watch.js';
+import { IdempotencyInterceptor } from '../idempotency.interceptor.js';
+import type { Handler } from './find-handlers.js';
+import { metadata, NEST, WATCHED } from './metadata.js';
+
+// The interceptor must be first among a handler's global, class and method interceptors. That makes
+// an app's own transaction interceptor a savepoint, and keeps replays out of all the others. It
+// leads only lists that have other members, so that undecorated routes do not gain a chain.
+
+export function leadGlobalInterceptors(config: ApplicationConfig, first: NestInterceptor): void {
+  const registered = config.getGlobalInterceptors.bind(config);
+  config.getGlobalInterceptors = () => {
+    const others = registered();
+    return others.length + config.getGlobalRequestInterceptors().length > 0
+      ? [first, ...others]
+      : others;
+  };
+}
+
+/** Changes only the class, in a way that holds for every app that uses it and can be repeated. */
+export function placeInterceptors(handler: Handler, last: NestInterceptor): void {
+  const othersOn = (target: object): unknown[] =>
+    (metadata<unknown[]>(NEST.interceptors, target) ?? []).filter(
+      (other) => other !== IdempotencyInterceptor && other !== last,
+    );
+  const onClass = othersOn(handler.controller);
+  const classList = onClass.length > 0 ? [IdempotencyInterceptor, ...onClass] : [];
+  Reflect.defineMetadata(NEST.interceptors, classList, handler.controller);
+
+  handler.method = watch(handler);
+  const methodList = [IdempotencyInterceptor, ...othersOn(handler.method), last];
+  Reflect.defineMetadata(NEST.interceptors, methodList, handler.method);
+}
+
+function watch({ controller, name, method }: Handler): object {
+  if (Reflect.hasMetadata(WATCHED, method)) return method;
+  const isHandlerOf = ({ origin: { context } }: Execution): boolean =>
+    !!context && metadata(WATCHED, context.getHandler()) === name;
+  const wrapper = watched(method as () => unknown, isHandlerOf);
+  // Nest finds the parameter types by the function's name.
+  Object.defineProperty(wrapper, 'name', { value: name });
+  for (const key of Reflect.getMetadataKeys(method)) {
+    Reflect.defineMetadata(key, Reflect.getMetadata(key, method), wrapper);
+  }
+  Reflect.defineMetadata(WATCHED, name, wrapper);
+
+  // Replaced where it is declared: the order of a class's own methods is the order of its routes.
+  let owner = controller.prototype as object;
+  while (!Object.hasOwn(owner, name)) owner = Object.getPrototypeOf(owner) as object;
+  Object.defineProperty(owner, name, { value: wrapper });
+  return wrapper;
+}

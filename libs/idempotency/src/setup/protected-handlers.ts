@@ -1,0 +1,92 @@
+import {
+  type CallHandler,
+  type ExecutionContext,
+  Inject,
+  Injectable,
+  type NestInterceptor,
+  type OnModuleInit,
+} from '@nestjs/common';
+import { ApplicationConfig, HttpAdapterHost, ModulesContainer } from '@nestjs/core';
+import type { Observable } from 'rxjs';
+import { Engine } from '../core/engine.js';
+import { holdFastifyAnswers } from '../http/fastify-edge.js';
+import { ProtectedRequest } from '../http/protected-request.js';
+import { describeRoute, isSafeMethod } from '../http/route.js';
+import { documentInSwagger } from '../http/swagger.js';
+import type { Protector } from '../idempotency.interceptor.js';
+import { type IdempotencyModuleOptions, MODULE_OPTIONS } from '../idempotency.options.js';
+import { describeConsumers, requireManualAcknowledgement } from '../messaging/consumer.js';
+import { ProtectedMessage } from '../messaging/protected-message.js';
+import { assertNoDecoratedProvider, findHandlers, type Handler } from './find-handlers.js';
+import { metadata, WATCHED } from './metadata.js';
+import { leadGlobalInterceptors, placeInterceptors } from './place-interceptors.js';
+
+/** One request or message, as the first and the last interceptor of its chain see it. */
+interface Protection {
+  first(next: CallHandler): Observable<unknown>;
+  last(next: CallHandler): Observable<unknown>;
+}
+
+type Protect = (context: ExecutionContext) => Protection | undefined;
+
+const protections = new WeakMap<ExecutionContext, Protection>();
+
+const lastInterceptor: NestInterceptor = {
+  intercept: (context, next) => protections.get(context)?.last(next) ?? next.handle(),
+};
+
+/** Wires the decorated handlers of one app, before Nest builds its routes and listeners. */
+@Injectable()
+export class ProtectedHandlers implements Protector, OnModuleInit {
+  private readonly byController = new Map<object, Map<string | undefined, Protect>>();
+
+  constructor(
+    @Inject(MODULE_OPTIONS) options: IdempotencyModuleOptions,
+    @Inject(Engine) engine: Engine,
+    @Inject(ApplicationConfig) config: ApplicationConfig,
+    @Inject(ModulesContainer) private readonly modules: ModulesContainer,
+    @Inject(HttpAdapterHost) private readonly adapterHost: HttpAdapterHost,
+  ) {
+    const handlers = findHandlers(modules);
+    for (const handler of handlers) {
+      if (!handler.options) continue;
+      placeInterceptors(handler, lastInterceptor);
+      if (handler.isMessageHandler) continue;
+      const route = describeRoute(handler, options);
+      documentInSwagger(handler.method, route);
+      this.register(handler, (context) =>
+        isSafeMethod(context.getArgByIndex<{ method: string }>(0).method)
+          ? undefined
+          : new ProtectedRequest(engine, route, context),
+      );
+    }
+    const consumers = describeConsumers(handlers, options);
+    for (const consumer of consumers) {
+      this.register(consumer.handler, (context) => new ProtectedMessage(engine, consumer, context));
+    }
+    requireManualAcknowledgement(modules, consumers);
+    leadGlobalInterceptors(config, this);
+    // As early as possible, to precede the hooks of plugins. A testing module has no adapter yet.
+    holdFastifyAnswers(adapterHost.httpAdapter);
+  }
+
+  onModuleInit(): void {
+    assertNoDecoratedProvider(this.modules);
+    holdFastifyAnswers(this.adapterHost.httpAdapter);
+  }
+
+  /** Runs at up to three places in a chain, and acts at the first. */
+  intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
+    const ofController = this.byController.get(context.getClass());
+    if (!ofController || protections.has(context)) return next.handle();
+    const protection = ofController.get(metadata(WATCHED, context.getHandler()))?.(context);
+    if (!protection) return next.handle();
+    protections.set(context, protection);
+    return protection.first(next);
+  }
+
+  private register({ controller, name }: Handler, protect: Protect): void {
+    if (!this.byController.has(controller)) this.byController.set(controller, new Map());
+    this.byController.get(controller)!.set(name, protect);
+  }
+}

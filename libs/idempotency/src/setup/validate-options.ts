@@ -1,0 +1,128 @@
+import { inspect } from 'node:util';
+import { validateCronExpression } from 'cron';
+import type { Limits } from '../core/execution.js';
+import { isScopeName, MAX_ID_LENGTH } from '../core/identity.js';
+import { ISOLATION_LEVELS } from '../core/store.js';
+import type {
+  IdempotencyModuleOptions,
+  IdempotentOptions,
+  LimitOptions,
+  SharedOptions,
+} from '../idempotency.options.js';
+
+const DAY_MS = 86_400_000;
+
+/** Below what Node's timers and Postgres's timeouts can hold, which is 2^31 ms. */
+const MAX_WAIT_MS = 20 * DAY_MS;
+
+/** Postgres sends a body as text, and V8's strings end near 512 MiB. */
+const MAX_RESPONSE_BYTES = 256 * 2 ** 20;
+
+type Rule = [expected: string, accepts: (value: unknown) => boolean];
+type Rules<T> = Record<keyof T, Rule>;
+
+const isFunction = (value: unknown): boolean => typeof value === 'function';
+const isName = (value: unknown): boolean => typeof value === 'string' && isScopeName(value);
+const hasMethods = (value: unknown, ...names: string[]): boolean =>
+  names.every((name) => isFunction((Object(value) as Record<string, unknown>)[name]));
+
+const A_FUNCTION: Rule = ['a function', isFunction];
+const A_NAME = `text of 1 to ${MAX_ID_LENGTH} characters`;
+
+export const integer = (min: number, max: number): Rule => [
+  `an integer from ${min} to ${max}`,
+  (value) => Number.isInteger(value) && (value as number) >= min && (value as number) <= max,
+];
+
+export const LIMIT_RULES: Rules<LimitOptions> = {
+  ttlMs: integer(1, 36_500 * DAY_MS),
+  waitMs: integer(0, MAX_WAIT_MS),
+  timeoutMs: integer(1, MAX_WAIT_MS),
+  maxResponseBytes: integer(1, MAX_RESPONSE_BYTES),
+  isolationLevel: [
+    `one of ${ISOLATION_LEVELS.join(', ')}`,
+    (value) => ISOLATION_LEVELS.some((level) => level === value),
+  ],
+};
+
+const SHARED_RULES: Rules<SharedOptions> = {
+  ...LIMIT_RULES,
+  clientId: [`a function or ${A_NAME}`, (value) => isFunction(value) || isName(value)],
+  key: [
+    "a function or a header's name",
+    (value) =>
+      isFunction(value) || (typeof value === 'string' && /^[\w!#$%&'*+.^`|~-]+$/.test(value)),
+  ],
+  required: ['true or false', (value) => typeof value === 'boolean'],
+  fingerprint: A_FUNCTION,
+  storeIf: A_FUNCTION,
+  onDeadLetter: A_FUNCTION,
+};
+
+const DECORATOR_RULES: Rules<IdempotentOptions> = { ...SHARED_RULES, consumer: [A_NAME, isName] };
+
+const MODULE_RULES: Rules<IdempotencyModuleOptions> = {
+  ...SHARED_RULES,
+  dataSource: [
+    'a name or a DataSource',
+    (value) => isName(value) || hasMethods(value, 'createQueryRunner'),
+  ],
+  store: [
+    'a store, with claim(), find() and forget()',
+    (value) => hasMethods(value, 'claim', 'find', 'forget'),
+  ],
+  prune: [
+    'a cron expression or false',
+    (value) =>
+      value === false || (typeof value === 'string' && validateCronExpression(value).valid),
+  ],
+  onOutcome: A_FUNCTION,
+};
+
+/** Returns the options without their undefined members, so that they can be spread over others. */
+export function validated<T extends object>(where: string, options: T, rules: Rules<T>): T {
+  if (typeof options !== 'object' || options === null) {
+    throw new TypeError(`${where}: the options must be an object.`);
+  }
+  const given = Object.entries(options).filter(([, value]) => value !== undefined);
+  for (const [name, value] of given) {
+    if (!Object.hasOwn(rules, name)) {
+      const known = Object.keys(rules).join(', ');
+      throw new TypeError(`${where}: unknown option "${name}". The options are ${known}.`);
+    }
+    const [expected, accepts] = rules[name as keyof T];
+    if (accepts(value)) continue;
+    // Objects are not printed: a misplaced connection setting holds a password.
+    const shown = inspect(value, { depth: -1 });
+    throw new TypeError(`${where}: "${name}" must be ${expected}, not ${shown}.`);
+  }
+  return Object.fromEntries(given) as T;
+}
+
+function assertNotBoth<T>(where: string, options: T, a: keyof T & string, b: keyof T & string): T {
+  if (options[a] && options[b]) throw new TypeError(`${where}: set "${a}" or "${b}", not both.`);
+  return options;
+}
+
+export function validModuleOptions(options: IdempotencyModuleOptions): IdempotencyModuleOptions {
+  const where = 'IdempotencyModule';
+  return assertNotBoth(where, validated(where, options, MODULE_RULES), 'store', 'dataSource');
+}
+
+export function validDecoratorOptions(
+  where: string,
+  options: IdempotentOptions,
+): IdempotentOptions {
+  return assertNotBoth(where, validated(where, options, DECORATOR_RULES), 'consumer', 'clientId');
+}
+
+/** Brokers and webhook senders redeliver for days, so a consumer's keys are kept longer. */
+export function limitsOf(options: LimitOptions, isConsumer: boolean): Limits {
+  return {
+    ttlMs: options.ttlMs ?? (isConsumer ? 7 * DAY_MS : DAY_MS),
+    waitMs: options.waitMs ?? 5_000,
+    timeoutMs: options.timeoutMs ?? 60_000,
+    maxResponseBytes: options.maxResponseBytes ?? 10 * 2 ** 20,
+    isolationLevel: options.isolationLevel,
+  };
+}

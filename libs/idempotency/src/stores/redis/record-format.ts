@@ -1,0 +1,33 @@
+import type { AnswerHeaders, NewRecord, RecordId } from '../../core/store.js';
+
+/** Percent-encoded, so that no part can hold the separator or a cluster hash tag. */
+export function redisKey(prefix: string, { clientId, key }: RecordId): string {
+  return `${prefix}${encodeURIComponent(clientId)}:${encodeURIComponent(key)}`;
+}
+
+interface Head {
+  fingerprint: string;
+  status: number;
+  headers: AnswerHeaders;
+}
+
+/** The script that stores it puts "record <created> " in front. */
+export function encodeRecord({
+  fingerprint,
+  answer: { status, headers, body },
+}: NewRecord): Buffer {
+  const head: Head = { fingerprint: fingerprint.toString('hex'), status, headers };
+  return Buffer.concat([Buffer.from(`${JSON.stringify(head)}\n`), body]);
+}
+
+export function decodeRecord(value: Buffer): NewRecord & { createdAt: Date } {
+  const lineEnd = value.indexOf('\n');
+  const line = /^record (\d+) (.*)$/s.exec(value.toString('utf8', 0, lineEnd));
+  if (!line) throw new Error('A Redis key under this prefix holds something else than a record');
+  const { fingerprint, status, headers } = JSON.parse(line[2]) as Head;
+  return {
+    fingerprint: Buffer.from(fingerprint, 'hex'),
+    answer: { status, headers, body: value.subarray(lineEnd + 1) },
+    createdAt: new Date(Number(line[1])),
+  };
+}

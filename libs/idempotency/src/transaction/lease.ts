@@ -1,0 +1,64 @@
+import { LATE, within } from '../core/async.js';
+import { logError } from '../core/log.js';
+import { type Reply, sendBatch, type Statement } from './batch.js';
+import type { PgClient } from './pg.js';
+
+/** A `ROLLBACK` takes no time on a live connection; after this long it is closed instead. */
+const ROLLBACK_PATIENCE_MS = 5_000;
+
+/** One connection taken from the pool. It goes back outside any transaction, or is closed. */
+export class Lease {
+  /** Why the connection can no longer be used. */
+  lost?: Error;
+  private returned = false;
+  private readonly onError = (error: Error): void => {
+    // TypeORM would report only its own later failure to roll back.
+    if (!this.lost) logError('The database connection was lost', error);
+    this.destroy(error);
+  };
+
+  constructor(
+    readonly client: PgClient,
+    private readonly giveBack: (closeBecause?: Error) => void,
+  ) {
+    client.on('error', this.onError);
+  }
+
+  send(statements: Statement[]): Promise<Reply[]> {
+    if (this.returned) return Promise.reject(this.lost ?? new Error('The connection was returned'));
+    return sendBatch(this.client, statements);
+  }
+
+  /** Closes the connection if no reply has come in time. */
+  async sendWithin(ms: number, statements: Statement[]): Promise<Reply[]> {
+    const replies = await within(ms, this.send(statements));
+    if (replies !== LATE) return replies;
+    const error = new Error(`The database did not answer within ${Math.round(ms)} ms`);
+    this.destroy(error);
+    throw error;
+  }
+
+  release(): void {
+    if (this.returned) return;
+    this.returned = true;
+    this.client.removeListener('error', this.onError);
+    this.giveBack();
+  }
+
+  async rollBack(): Promise<void> {
+    try {
+      await this.sendWithin(ROLLBACK_PATIENCE_MS, [['ROLLBACK']]);
+      this.release();
+    } catch (error) {
+      this.destroy(error as Error);
+    }
+  }
+
+  /** The listener stays: a closing connection can still emit errors. */
+  destroy(reason: Error): void {
+    if (this.returned) return;
+    this.returned = true;
+    this.lost = reason;
+    this.giveBack(reason);
+  }
+}
