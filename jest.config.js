@@ -7,6 +7,8 @@ const project = (displayName, folders) => ({
   extensionsToTreatAsEsm: ['.ts'],
   transform: { '\\.ts$': ['ts-jest', { useESM: true }] },
   moduleNameMapper: {
+    // @fastify/middie requires an ES module, which Jest cannot load before Node 24.9. Nest's copy is CommonJS.
+    '^path-to-regexp$': '<rootDir>/node_modules/path-to-regexp',
     '^nestjs-idempotency-keys$': `${source}/index.ts`,
     '^nestjs-idempotency-keys/redis$': `${source}/stores/redis/index.ts`,
     '^nestjs-idempotency-keys/(client|testing)$': `${source}/$1/index.ts`,
@@ -19,7 +21,17 @@ const project = (displayName, folders) => ({
 export default {
   testTimeout: 60_000,
   projects: [
-    project('default', ['unit', 'http', 'postgres', 'messages', 'apps', 'client', 'kit', 'sample', 'docs']),
+    project('default', [
+      'unit',
+      'http',
+      'postgres',
+      'messages',
+      'apps',
+      'client',
+      'kit',
+      'sample',
+      'docs',
+    ]),
     project('redis', ['redis']),
     project('brokers', ['brokers']),
     project('cluster', ['cluster']),
