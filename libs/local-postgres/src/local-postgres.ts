@@ -107,8 +107,8 @@ export class LocalPostgres {
   }
 
   /** Starts a throwaway streaming standby. It is a cold copy, so this server restarts once. */
-  startStandby(): Promise<LocalPostgres> {
-    const settings = { ...this.settings, primary_conninfo: this.url };
+  startStandby(replicationUrl = this.url): Promise<LocalPostgres> {
+    const settings = { ...this.settings, primary_conninfo: replicationUrl };
     return LocalPostgres.launch({ settings }, async (standby) => {
       standby.credentials = this.credentials;
       await this.shutDown();

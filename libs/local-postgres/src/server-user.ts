@@ -14,7 +14,9 @@ export async function giveToServerUser(path: string): Promise<void> {
 
 /** False for a path under a folder such as /root. */
 export function serverUserCanReach(path: string): boolean {
-  return !serverUser || spawnSync('test', ['-x', path], { ...serverUser, cwd: '/' }).status === 0;
+  if (!serverUser) return true;
+  const check = ['-c', 'test -x "$0"', path];
+  return spawnSync('/bin/sh', check, { ...serverUser, cwd: '/' }).status === 0;
 }
 
 /** A new private folder that the server's user owns. */

@@ -1,0 +1,50 @@
+import {
+  createParamDecorator,
+  Injectable,
+  Logger,
+  type CanActivate,
+  type ExecutionContext,
+} from '@nestjs/common';
+import type { Request } from 'express';
+import { DataSource } from 'typeorm';
+import { ApiError } from '../api-error.js';
+import { hashApiKey, Merchant } from './merchant.entity.js';
+
+type MerchantRequest = Request & { user: Merchant };
+
+/** Sets `request.user`, whose `id` is the scope of the merchant's idempotency keys. */
+@Injectable()
+export class ApiKeyGuard implements CanActivate {
+  private readonly logger = new Logger(ApiKeyGuard.name);
+
+  constructor(private readonly dataSource: DataSource) {}
+
+  async canActivate(context: ExecutionContext): Promise<boolean> {
+    const request = context.switchToHttp().getRequest<MerchantRequest>();
+    const apiKey = /^Bearer +(\S+)$/i.exec(request.headers.authorization ?? '')?.[1];
+    const merchant = apiKey && (await this.findMerchant(apiKey));
+    if (!merchant) {
+      throw new ApiError(
+        401,
+        'api_key_invalid',
+        'Send a valid key: "Authorization: Bearer <key>".',
+      );
+    }
+    request.user = merchant;
+    return true;
+  }
+
+  private async findMerchant(apiKey: string): Promise<Merchant | null> {
+    try {
+      return await this.dataSource.manager.findOneBy(Merchant, { apiKeyHash: hashApiKey(apiKey) });
+    } catch (error) {
+      this.logger.error(`Could not look up an API key: ${String(error)}`);
+      throw new ApiError(503, 'database_unavailable', 'Try again with the same Idempotency-Key.');
+    }
+  }
+}
+
+export const MerchantId = createParamDecorator(
+  (_: unknown, context: ExecutionContext): string =>
+    context.switchToHttp().getRequest<MerchantRequest>().user.id,
+);

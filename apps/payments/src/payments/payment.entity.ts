@@ -1,0 +1,56 @@
+import { ApiProperty } from '@nestjs/swagger';
+import { Exclude } from 'class-transformer';
+import {
+  Check,
+  Column,
+  CreateDateColumn,
+  Entity,
+  ForeignKey,
+  PrimaryGeneratedColumn,
+  Unique,
+} from 'typeorm';
+import { Merchant } from '../merchants/merchant.entity.js';
+
+const STATUSES = ['declined', 'succeeded', 'settled'] as const;
+
+@Entity('payments')
+@Unique('payments_charge', ['chargeId'])
+@Check('payments_amounts', 'amount > 0 AND refunded BETWEEN 0 AND amount')
+export class Payment {
+  @ApiProperty({ format: 'uuid' })
+  @PrimaryGeneratedColumn('uuid')
+  id!: string;
+
+  @Exclude()
+  @Column('uuid', { name: 'merchant_id' })
+  @ForeignKey(() => Merchant, { name: 'payments_merchant' })
+  merchantId!: string;
+
+  @ApiProperty({ description: 'In minor units' })
+  @Column('integer')
+  amount!: number;
+
+  @ApiProperty({ description: 'The sum of its refunds' })
+  @Column('integer')
+  refunded!: number;
+
+  @ApiProperty()
+  @Column('text')
+  currency!: string;
+
+  @ApiProperty({ enum: STATUSES })
+  @Column('text')
+  status!: (typeof STATUSES)[number];
+
+  @ApiProperty({ type: String, nullable: true })
+  @Column('text', { nullable: true })
+  reference!: string | null;
+
+  @ApiProperty({ format: 'uuid', description: "The processor's id for this payment" })
+  @Column('uuid', { name: 'charge_id' })
+  chargeId!: string;
+
+  @ApiProperty()
+  @CreateDateColumn({ type: 'timestamptz', name: 'created_at' })
+  createdAt!: Date;
+}

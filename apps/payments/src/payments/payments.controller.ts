@@ -1,0 +1,55 @@
+import {
+  Controller,
+  Get,
+  HttpStatus,
+  Param,
+  ParseUUIDPipe,
+  Post,
+  Res,
+  UseGuards,
+} from '@nestjs/common';
+import { ApiBearerAuth, ApiResponse } from '@nestjs/swagger';
+import type { Response } from 'express';
+import { IdempotencyService, Idempotent } from 'nestjs-idempotency-keys';
+import { ApiKeyGuard, MerchantId } from '../merchants/api-key.guard.js';
+import { PROCESSOR_CALL } from '../processor/processor.module.js';
+import { StrictBody } from '../strict-body.js';
+import { CreatePayment } from './create-payment.dto.js';
+import { Payment } from './payment.entity.js';
+import { PaymentsService } from './payments.service.js';
+
+@Controller('payments')
+@UseGuards(ApiKeyGuard)
+@ApiBearerAuth()
+export class PaymentsController {
+  constructor(
+    private readonly payments: PaymentsService,
+    private readonly idempotency: IdempotencyService,
+  ) {}
+
+  @Post()
+  @Idempotent()
+  @ApiResponse({ status: 201, type: Payment, description: 'The card was charged' })
+  @ApiResponse({ status: 402, type: Payment, description: 'The card was declined' })
+  @ApiResponse({
+    status: 502,
+    description: 'The processor did not answer: retry with the same key',
+  })
+  async create(
+    @MerchantId() merchantId: string,
+    @StrictBody() body: CreatePayment,
+    @Res({ passthrough: true }) response: Response,
+  ): Promise<Payment> {
+    const processorKey = this.idempotency.deriveKey(PROCESSOR_CALL);
+    const payment = await this.payments.create(merchantId, body, processorKey);
+    // Throwing would roll back the record of the decline.
+    if (payment.status === 'declined') response.status(HttpStatus.PAYMENT_REQUIRED);
+    return payment;
+  }
+
+  @Get(':id')
+  @ApiResponse({ status: 200, type: Payment })
+  get(@MerchantId() merchantId: string, @Param('id', ParseUUIDPipe) id: string): Promise<Payment> {
+    return this.payments.get({ id, merchantId });
+  }
+}

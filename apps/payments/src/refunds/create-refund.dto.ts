@@ -1,0 +1,6 @@
+import { IsAmount } from '../money.js';
+
+export class CreateRefund {
+  @IsAmount()
+  amount!: number;
+}

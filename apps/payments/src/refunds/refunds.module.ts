@@ -1,0 +1,14 @@
+import { Module } from '@nestjs/common';
+import { TypeOrmModule } from '@nestjs/typeorm';
+import { PaymentsModule } from '../payments/payments.module.js';
+import { ProcessorModule } from '../processor/processor.module.js';
+import { Refund } from './refund.entity.js';
+import { RefundsController } from './refunds.controller.js';
+import { RefundsService } from './refunds.service.js';
+
+@Module({
+  imports: [TypeOrmModule.forFeature([Refund]), PaymentsModule, ProcessorModule],
+  controllers: [RefundsController],
+  providers: [RefundsService],
+})
+export class RefundsModule {}
