@@ -1,0 +1,95 @@
+import { execFile } from 'node:child_process';
+import { randomUUID } from 'node:crypto';
+import { rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import { promisify } from 'node:util';
+import { post } from '../../apps/demo/src/api-client.js';
+import { SampleProcess } from '../../apps/demo/src/sample-process.js';
+import { payment } from '../../apps/demo/src/tries.js';
+import { queryOnce, temporaryFolder } from '../../libs/local-postgres/src/index.js';
+import { settlement } from '../chaos/workload.js';
+import { createDatabase } from '../support/database.js';
+
+const MAIN = 'build/apps/payments/src/main.js';
+const run = promisify(execFile);
+const node = (args, env = {}) =>
+  run(process.execPath, args, { env: { PATH: process.env.PATH, ...env } });
+
+const samples = [];
+afterEach(() => Promise.all(samples.splice(0).map(({ server }) => server.stop())));
+
+async function start(env) {
+  const sample = await SampleProcess.start(env, MAIN);
+  samples.push(sample);
+  return sample;
+}
+
+function printed({ server }, pattern) {
+  const find = () => pattern.exec(server.output)[0];
+  return server.ready(async () => find()).then(find);
+}
+
+test('the printed curl line pays once; Ctrl-C stops everything; the data survives', async () => {
+  const folder = await temporaryFolder();
+  const sample = await start({ DATA_DIR: join(folder, 'postgres') });
+  const curl = async () => (await run('sh', ['-c', await printed(sample, /^curl .*/m)])).stdout;
+  const bodyOf = (answer) => answer.split('\r\n\r\n')[1];
+  const first = await curl();
+  expect(first).toContain('201 Created');
+
+  const databaseUrl = await printed(sample, /postgres:\/\/\S+/);
+  await expect(queryOnce(databaseUrl.replace(/:\w+@/, ':wrong@'), 'SELECT 1')).rejects.toThrow(
+    'password',
+  );
+  sample.server.signal('SIGINT');
+  expect(await sample.server.stop('SIGINT')).toBe(0);
+  await expect(queryOnce(databaseUrl, 'SELECT 1')).rejects.toThrow('ECONNREFUSED');
+
+  await sample.restart();
+  const second = await curl();
+  expect(second).toMatch(/Idempotent-Replayed: true/i);
+  expect(bodyOf(second)).toBe(bodyOf(first));
+  await sample.server.stop();
+  await rm(folder, { recursive: true });
+});
+
+test('with DATABASE_URL, instances start together and know no demo credentials', async () => {
+  const env = { DATABASE_URL: (await createDatabase()).url };
+  const [{ origin }, second] = await Promise.all([start(env), start(env)]);
+  expect((await post(origin, { ...payment('k'), apiKey: 'demo_key' })).status).toBe(401);
+  expect((await post(origin, settlement('e', randomUUID(), 'demo_secret'))).status).toBe(503);
+
+  const command = 'build/apps/payments/src/merchants/create-merchant.command.js';
+  const apiKey = (await node([command, 'A shop'], env)).stdout.trim();
+  const call = { ...payment('k'), apiKey };
+  expect((await post(origin, { ...call, path: '/unprotected/payments' })).status).toBe(404);
+  expect((await post(origin, call)).status).toBe(201);
+  await expect(second.dieDuring({ ...call, key: 'k2' })).rejects.toThrow('lived to answer 201');
+});
+
+test.each([
+  [{ DATABASE_URL: 'mysql://127.0.0.1/shop' }, 'DATABASE_URL must start with postgres://'],
+  [{ DATABASE_URL: 'postgres://127.0.0.1:1/shop', PORT: 'http' }, 'PORT must be an integer'],
+])('the setting %j is refused by name', async (env, message) => {
+  await expect(node([MAIN], env)).rejects.toThrow(message);
+});
+
+test('the migrations match the entities, and can be reverted', async () => {
+  const { url } = await createDatabase();
+  const typeorm = (...args) =>
+    node(['node_modules/typeorm/cli.js', '-d', 'build/ormconfig.js', ...args], {
+      DATABASE_URL: url,
+    });
+  await typeorm('migration:run');
+  expect((await typeorm('migration:generate', '--check', 'unused')).stdout).toContain('No changes');
+
+  await typeorm('migration:revert');
+  await typeorm('migration:revert');
+  const tables = await queryOnce(url, 'SELECT relname FROM pg_stat_user_tables ORDER BY 1');
+  expect(tables).toEqual([{ relname: 'idempotency_keys' }, { relname: 'migrations' }]);
+});
+
+test('the demo finds every count right', async () => {
+  const { stdout } = await node(['build/apps/demo/src/main.js']);
+  expect(stdout.match(/^ok /gm)).toHaveLength(6);
+});

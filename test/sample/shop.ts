@@ -1,0 +1,47 @@
+import { post } from '../../apps/demo/src/api-client.js';
+import { SampleProcess } from '../../apps/demo/src/sample-process.js';
+import { countRows } from '../../apps/demo/src/scoreboard.js';
+import { payment } from '../../apps/demo/src/tries.js';
+import { issueApiKey } from '../../apps/payments/src/merchants/add-merchant.js';
+import { queryOnce } from '../../libs/local-postgres/src/index.js';
+import { auditBooks, brokenRules } from '../chaos/books.js';
+import { WEBHOOK_SECRET } from '../chaos/fleet.js';
+import { createDatabase } from '../support/database.js';
+
+/** The sample as a real process on a fresh database, and a merchant who calls it. */
+export async function openShop() {
+  const { url, directUrl } = await createDatabase();
+  const apiKey = await issueApiKey(url, 'Test shop');
+  const sample = await SampleProcess.start({
+    DATABASE_URL: url,
+    PROCESSOR_WEBHOOK_SECRET: WEBHOOK_SECRET,
+  });
+
+  async function send(call) {
+    const answer = await post(sample.origin, { apiKey, ...call });
+    return { ...answer, body: answer.text && JSON.parse(answer.text) };
+  }
+
+  return {
+    url,
+    origin: sample.origin,
+    send,
+    pay: (key, changes?) => send(payment(key, changes)),
+    async get(id, key = apiKey) {
+      const headers = { Authorization: `Bearer ${key}` };
+      return (await fetch(`${sample.origin}/payments/${id}`, { headers })).json();
+    },
+    async crashDuring(call) {
+      await sample.dieDuring({ apiKey, ...call });
+      await sample.restart();
+    },
+    sql: (text, values?) => queryOnce(directUrl, text, values),
+    count: (reference) => countRows(directUrl, reference),
+    brokenRules: async () => brokenRules(await auditBooks(directUrl)),
+    close: () => sample.server.stop(),
+  };
+}
+
+export function refund(paymentId, key, amount) {
+  return { path: `/payments/${paymentId}/refunds`, key, body: { amount } };
+}
