@@ -8,6 +8,9 @@ import { RetryingClient } from './retrying-client.js';
 
 const CLIENTS = 24;
 
+// With no key, every try of the flaky card is a first try, and its client would never finish.
+const RARE_CARDS = { on: ['tok_declined', 'tok_flaky'], off: ['tok_declined'] };
+
 /** One thing that a client wants done once, and every final answer it got. */
 export interface Operation {
   kind: 'payment' | 'refund' | 'settlement';
@@ -68,7 +71,7 @@ export class Workload {
     const key = `key-${Math.floor(index / apiKeys.length)}`;
     const reference = `order-${index}`;
     const amount = 100 + random(100_000);
-    const card = ['tok_declined', 'tok_flaky'][random(20)] ?? 'tok_approved';
+    const card = RARE_CARDS[this.protection][random(20)] ?? 'tok_approved';
     const [refunds, settles] = [random(10) === 0, random(10) === 0];
     const perform = (kind: Operation['kind'], makeCall: () => Call) =>
       this.perform({ kind, reference, makeCall, answers: [] }, seededRandom(random(2 ** 32)));
