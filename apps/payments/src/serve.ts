@@ -11,6 +11,8 @@ export async function serve(root: DynamicModule, config: Config): Promise<INestA
     rawBody: true, // a webhook's signature covers the bytes as sent
     logger: ['fatal', 'error', 'warn'],
     abortOnError: false,
+    // Also closes the connection: a busy keep-alive client would hold up the shutdown for ever.
+    return503OnClosing: true,
   });
   const api = new DocumentBuilder()
     .setTitle('Payments')

@@ -1,14 +1,7 @@
 import { ApiProperty } from '@nestjs/swagger';
 import { Exclude } from 'class-transformer';
-import {
-  Check,
-  Column,
-  CreateDateColumn,
-  Entity,
-  ForeignKey,
-  PrimaryGeneratedColumn,
-  Unique,
-} from 'typeorm';
+import { Check, Column, Entity, ForeignKey, Unique } from 'typeorm';
+import { Resource } from '../database/resource.entity.js';
 import { Merchant } from '../merchants/merchant.entity.js';
 
 const STATUSES = ['declined', 'succeeded', 'settled'] as const;
@@ -16,11 +9,7 @@ const STATUSES = ['declined', 'succeeded', 'settled'] as const;
 @Entity('payments')
 @Unique('payments_charge', ['chargeId'])
 @Check('payments_amounts', 'amount > 0 AND refunded BETWEEN 0 AND amount')
-export class Payment {
-  @ApiProperty({ format: 'uuid' })
-  @PrimaryGeneratedColumn('uuid')
-  id!: string;
-
+export class Payment extends Resource {
   @Exclude()
   @Column('uuid', { name: 'merchant_id' })
   @ForeignKey(() => Merchant, { name: 'payments_merchant' })
@@ -49,8 +38,4 @@ export class Payment {
   @ApiProperty({ format: 'uuid', description: "The processor's id for this payment" })
   @Column('uuid', { name: 'charge_id' })
   chargeId!: string;
-
-  @ApiProperty()
-  @CreateDateColumn({ type: 'timestamptz', name: 'created_at' })
-  createdAt!: Date;
 }

@@ -1,24 +1,13 @@
 import { ApiProperty } from '@nestjs/swagger';
 import { Exclude } from 'class-transformer';
-import {
-  Check,
-  Column,
-  CreateDateColumn,
-  Entity,
-  ForeignKey,
-  PrimaryGeneratedColumn,
-  Unique,
-} from 'typeorm';
+import { Check, Column, Entity, ForeignKey, Unique } from 'typeorm';
+import { Resource } from '../database/resource.entity.js';
 import { Payment } from '../payments/payment.entity.js';
 
 @Entity('refunds')
 @Unique('refunds_processor_refund', ['processorRefundId'])
 @Check('refunds_amount', 'amount > 0')
-export class Refund {
-  @ApiProperty({ format: 'uuid' })
-  @PrimaryGeneratedColumn('uuid')
-  id!: string;
-
+export class Refund extends Resource {
   @ApiProperty({ format: 'uuid' })
   @Column('uuid', { name: 'payment_id' })
   @ForeignKey(() => Payment, { name: 'refunds_payment' })
@@ -31,8 +20,4 @@ export class Refund {
   @Exclude()
   @Column('uuid', { name: 'processor_refund_id' })
   processorRefundId!: string;
-
-  @ApiProperty()
-  @CreateDateColumn({ type: 'timestamptz', name: 'created_at' })
-  createdAt!: Date;
 }
