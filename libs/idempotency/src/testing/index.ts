@@ -1,1 +1,5 @@
 export { MemoryStore } from './memory.store.js';
+export { checkIdempotency } from './check-idempotency.js';
+export type { CheckOptions, CheckReport } from './check-idempotency.js';
+export type { CheckName } from './checks.js';
+export type { CheckedRequest } from './loopback.js';
