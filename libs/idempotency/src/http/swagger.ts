@@ -1,17 +1,36 @@
 import { MAX_ID_LENGTH } from '../core/identity.js';
 import type { IdempotencyErrorCode } from '../idempotency.exception.js';
+import type { Handler } from '../setup/find-handlers.js';
 import { metadata } from '../setup/metadata.js';
 import type { Route } from './route.js';
 import { REPLAYED_HEADER } from './stored-headers.js';
 
 // The metadata that @ApiHeader() and @ApiResponse() write, so @nestjs/swagger need not be imported.
 const PARAMETERS = 'swagger/apiParameters';
+const CLASS_HEADERS = 'swagger/apiHeaders';
 const RESPONSES = 'swagger/apiResponse';
+
+interface ApiParameter {
+  name?: string;
+  in?: string;
+}
 
 interface ApiResponse {
   description?: string;
   headers?: object;
+  [member: string]: unknown;
 }
+
+type ApiResponses = Record<string, ApiResponse>;
+
+/** What the CLI plugin has inferred about a method, in a build with SWC. */
+interface Inferred {
+  type?: unknown;
+  responses?: { status: number; description: string }[];
+}
+
+/** What each method's own decorators wrote, for a second app that uses it with other options. */
+const declarations = new WeakMap<object, { parameters: ApiParameter[]; responses: ApiResponses }>();
 
 const REFUSALS: Record<number, [description: string, ...codes: IdempotencyErrorCode[]]> = {
   400: [
@@ -45,43 +64,79 @@ function problemContent(codes: string[]): object {
 }
 
 /** Adds to what the route declares, and overrides none of it. */
-export function documentInSwagger(method: object, { options, successStatus }: Route): void {
-  const { key: name, required } = options;
-  const parameters = metadata<{ name?: string }[]>(PARAMETERS, method) ?? [];
-  if (
-    typeof name === 'string' &&
-    !parameters.some((other) => other.name?.toLowerCase() === name.toLowerCase())
-  ) {
-    const description =
-      'Unique to this operation, such as a UUID. Send the same key on every retry.';
-    const schema = { type: 'string', minLength: 1, maxLength: MAX_ID_LENGTH };
-    Reflect.defineMetadata(
-      PARAMETERS,
-      [...parameters, { name, in: 'header', required, description, schema }],
-      method,
-    );
-  }
+export function documentInSwagger(handler: Handler, route: Route): void {
+  const { controller, method } = handler;
+  const declared = declarations.get(method) ?? {
+    parameters: metadata<ApiParameter[]>(PARAMETERS, method) ?? [],
+    responses: metadata<ApiResponses>(RESPONSES, method) ?? {},
+  };
+  declarations.set(method, declared);
 
-  const responses = { ...metadata<Record<string, ApiResponse>>(RESPONSES, method) };
-  const isSuccess = (status: string): boolean => Number(status) < 400;
-  // Swagger supplies the default answer only to a route that declares none.
-  if (!Object.keys(responses).some(isSuccess)) responses[successStatus] = { description: '' };
-  for (const [status, response] of Object.entries(responses)) {
-    if (isSuccess(status))
-      responses[status] = {
-        ...response,
-        headers: { [REPLAYED_HEADER]: REPLAYED, ...response.headers },
-      };
-  }
-  for (const [status, [description, ...codes]] of Object.entries(REFUSALS)) {
-    const own = responses[status];
-    if (!own) responses[status] = { description, content: problemContent(codes) } as ApiResponse;
-    else if (!own.description?.includes(description)) {
-      responses[status] = {
-        ...own,
-        description: [own.description, description].filter(Boolean).join('\n\n'),
-      };
-    }
-  }
+  const known = [...declared.parameters, ...(metadata<[]>(CLASS_HEADERS, controller) ?? [])];
+  Reflect.defineMetadata(PARAMETERS, [...declared.parameters, ...keyHeader(route, known)], method);
+
+  // SwaggerModule.loadPluginMetadata() is called after this, so the answers are worked out when read.
+  const responses = lazily(() => withIdempotency(ownResponses(handler, route, declared.responses)));
   Reflect.defineMetadata(RESPONSES, responses, method);
+}
+
+function keyHeader({ options: { key: name, required } }: Route, known: ApiParameter[]): object[] {
+  if (typeof name !== 'string') return [];
+  const isSame = (other: ApiParameter): boolean =>
+    other.in === 'header' && other.name?.toLowerCase() === name.toLowerCase();
+  if (known.some(isSame)) return [];
+  const description = 'Unique to this operation, such as a UUID. Send the same key on every retry.';
+  const schema = { type: 'string', minLength: 1, maxLength: MAX_ID_LENGTH };
+  return [{ name, in: 'header', required, description, schema }];
+}
+
+function isSuccess(status: string): boolean {
+  return !/^[45]/.test(status);
+}
+
+/** What Swagger would show by itself. It stops inferring for a route that has any metadata. */
+function ownResponses(handler: Handler, route: Route, declared: ApiResponses): ApiResponses {
+  const ofClass = metadata<ApiResponses>(RESPONSES, handler.controller) ?? {};
+  if (Object.keys(declared).some(isSuccess)) return { ...ofClass, ...declared };
+
+  const { type, responses = [] } = inferredFor(handler);
+  const isArray = Array.isArray(type);
+  const body = type ? { type: isArray ? (type[0] as unknown) : type, isArray } : {};
+  return {
+    ...ofClass,
+    [route.successStatus]: { description: '', ...body, ...ofClass[route.successStatus] },
+    ...Object.fromEntries(responses.map(({ status, description }) => [status, { description }])),
+    ...declared,
+  };
+}
+
+function inferredFor({ controller, name }: Handler): Inferred {
+  let owner = controller.prototype as object;
+  while (!Object.hasOwn(owner, name)) owner = Object.getPrototypeOf(owner) as object;
+  const annotated = owner.constructor as { _OPENAPI_METADATA_FACTORY?(): Record<string, Inferred> };
+  return annotated._OPENAPI_METADATA_FACTORY?.()[name] ?? {};
+}
+
+function withIdempotency(own: ApiResponses): ApiResponses {
+  const responses = { ...own };
+  for (const status of Object.keys(own).filter(isSuccess)) {
+    const headers = { [REPLAYED_HEADER]: REPLAYED, ...own[status].headers };
+    responses[status] = { ...own[status], headers };
+  }
+  for (const [status, [meaning, ...codes]] of Object.entries(REFUSALS)) {
+    const description = [own[status]?.description, meaning].filter(Boolean).join('\n\n');
+    responses[status] = { ...(own[status] ?? { content: problemContent(codes) }), description };
+  }
+  return responses;
+}
+
+function lazily(current: () => ApiResponses): ApiResponses {
+  return new Proxy<ApiResponses>(
+    {},
+    {
+      ownKeys: () => Reflect.ownKeys(current()),
+      get: (_, status): unknown => Reflect.get(current(), status),
+      getOwnPropertyDescriptor: (_, status) => Reflect.getOwnPropertyDescriptor(current(), status),
+    },
+  );
 }

@@ -53,7 +53,7 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
       placeInterceptors(handler, lastInterceptor);
       if (handler.isMessageHandler) continue;
       const route = describeRoute(handler, options);
-      documentInSwagger(handler.method, route);
+      documentInSwagger(handler, route);
       this.register(handler, (context) =>
         isSafeMethod(context.getArgByIndex<{ method: string }>(0).method)
           ? undefined

@@ -83,7 +83,7 @@ const changedBody: Check = async (trial) => {
 };
 
 function withOneMore(body: unknown = {}): object | undefined {
-  if (Array.isArray(body)) return [...(body as unknown[]), body[0] ?? null];
+  if (Array.isArray(body)) return [...(body as unknown[]), null];
   return isJson(body) ? { ...body, changedByCheckIdempotency: true } : undefined;
 }
 
