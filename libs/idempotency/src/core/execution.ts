@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from 'node:util';
 import { IdempotencyException, unavailable } from '../idempotency.exception.js';
 import { deferred, ignore } from './async.js';
 import type { Engine } from './engine.js';
@@ -61,6 +62,10 @@ export class Execution {
     const { engine, limits } = this;
     this.id = id;
     const mayJoin = this.origin.source === 'run' && !!Execution.current(engine)?.holdsClaim;
+    // Locks are re-entrant on one connection, so the store would let this run twice.
+    if (mayJoin && nearestScope((scope) => this.isRepeatOf(scope) || undefined)) {
+      throw new Error('run() was called with a key that is already running further up the stack.');
+    }
     if (engine.stopping.aborted && !mayJoin) {
       throw new IdempotencyException('idempotency_unavailable', 'The app is shutting down.');
     }
@@ -147,6 +152,11 @@ export class Execution {
     else this.callbacks.push(start);
   }
 
+  private isRepeatOf(scope: object): boolean {
+    if (!(scope instanceof Execution) || scope.engine !== this.engine) return false;
+    return scope.holdsClaim && isDeepStrictEqual(scope.id, this.id);
+  }
+
   private async hold(claim: Claim, request: ClaimRequest): Promise<void> {
     if (this.phase !== 'new') {
       // The caller was answered from outside while it waited.
@@ -202,7 +212,9 @@ export class Execution {
     if (error instanceof IdempotencyException) {
       status ??= error.getStatus();
       // Nest logs no HttpException, and the client is not told the reason for a 5xx.
-      if (error.getStatus() >= 500) logError(`${this.origin.operation} ${error.code}`, error);
+      const isRoutine = type === 'refused' && this.engine.stopping.aborted;
+      if (error.getStatus() >= 500 && !isRoutine)
+        logError(`${this.origin.operation} ${error.code}`, error);
     }
     const { onOutcome } = this.engine;
     if (!onOutcome) return;

@@ -2,6 +2,7 @@ import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { finished, type Readable } from 'node:stream';
 import { ignore } from '../core/async.js';
 import { tooLarge } from '../core/run-once.js';
+import type { AnswerHeaders } from '../core/store.js';
 import { IdempotencyException, messageOf } from '../idempotency.exception.js';
 
 export interface HttpAnswer {
@@ -209,7 +210,7 @@ export abstract class Edge {
 
 /** `writeHead()` takes an object, a list of pairs, or a flat list of names and values. */
 function headerEntries(headers: unknown): [string, string | string[]][] {
-  if (!Array.isArray(headers)) return Object.entries(headers ?? {});
+  if (!Array.isArray(headers)) return Object.entries((headers ?? {}) as AnswerHeaders);
   const flat = (Array.isArray(headers[0]) ? headers.flat() : headers) as string[];
   const merged = new Map<string, string[]>();
   for (let i = 0; i < flat.length; i += 2) {

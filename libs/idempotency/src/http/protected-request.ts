@@ -16,7 +16,7 @@ import { FastifyEdge, type FastifyReply } from './fastify-edge.js';
 import { type Circumstances, fateOf } from './fate.js';
 import { hasUnreadBody, requestFingerprint } from './request-fingerprint.js';
 import { identifyRequest } from './request-identity.js';
-import type { HttpRequest } from './request.js';
+import { type HttpRequest, rawRequest } from './request.js';
 import type { Route } from './route.js';
 import { REPLAYED_HEADER, routeHeaders } from './stored-headers.js';
 import { drainStreamedResult } from './streamed-answer.js';
@@ -33,6 +33,8 @@ export class ProtectedRequest implements EdgeListener {
   private readonly ambientHeaders: OutgoingHttpHeaders;
   /** What Nest gets from the interceptor. */
   private readonly result = deferred<unknown>();
+  /** Resolves when an answer has left that Nest did not send. */
+  private readonly left = deferred();
   private chain: Circumstances['chain'] = 'running';
   private nestHasResult = false;
   private error: unknown;
@@ -106,8 +108,6 @@ export class ProtectedRequest implements EdgeListener {
     });
   }
 
-  private readonly left = deferred();
-
   private acquire(): Promise<NewRecord | undefined> {
     return (this.acquiring ??= identifyRequest(this.route, this.context).then((id) =>
       this.execution.acquire(id),
@@ -179,19 +179,28 @@ export class ProtectedRequest implements EdgeListener {
         ? cause
         : new IdempotencyException('idempotency_transaction_failed', messageOf(cause), cause);
     this.refusal = refusal;
-    const retryAfter = refusal.retryable ? { 'retry-after': RETRY_AFTER_SECONDS } : {};
-    this.edge.restart({ ...this.ambientHeaders, ...retryAfter });
+    this.edge.restart(this.headersFor(refusal));
     // The platform's error path can be taken only once.
     if (this.hasRaised) this.onAnswer(this.problem(refusal));
     else this.throwToNest(refusal);
+  }
+
+  private headersFor(refusal: IdempotencyException): OutgoingHttpHeaders {
+    // Retries on a kept-alive connection would keep a closing server open for ever.
+    const isLeaving =
+      this.execution.engine.stopping.aborted && rawRequest(this.request).httpVersionMajor === 1;
+    return {
+      ...this.ambientHeaders,
+      ...(refusal.retryable && { 'retry-after': RETRY_AFTER_SECONDS }),
+      ...(isLeaving && { connection: 'close' }),
+    };
   }
 
   private problem(refusal: IdempotencyException): HttpAnswer {
     return {
       status: refusal.getStatus(),
       headers: {
-        ...this.ambientHeaders,
-        ...(refusal.retryable && { 'retry-after': RETRY_AFTER_SECONDS }),
+        ...this.headersFor(refusal),
         'content-type': 'application/problem+json; charset=utf-8',
       },
       body: Buffer.from(JSON.stringify(refusal.getResponse())),

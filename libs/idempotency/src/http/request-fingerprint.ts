@@ -67,7 +67,10 @@ function unparsed(): Error {
 
 function uploadsOf({ file, files }: HttpRequest): UploadedFile[] {
   // @fastify/multipart puts methods under both names.
-  const listed = typeof files === 'object' && files ? Object.values(files).flat() : [];
+  const listed =
+    typeof files === 'object' && files
+      ? Object.values<UploadedFile | UploadedFile[]>(files).flat()
+      : [];
   const all = typeof file === 'object' && file ? [file, ...listed] : listed;
   const field = ({ fieldname = '' }: UploadedFile): string => fieldname;
   return all.sort((a, b) => Number(field(a) > field(b)) - Number(field(a) < field(b)));

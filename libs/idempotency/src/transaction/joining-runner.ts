@@ -3,6 +3,7 @@ import type { DataSource, QueryRunner } from 'typeorm';
 import type { IsolationLevel } from '../core/store.js';
 import type { Frame, Member } from './frame.js';
 import type { PgClient } from './pg.js';
+import type { RequestTransaction } from './request-transaction.js';
 import { maySetRole, sqlKind } from './sql-kind.js';
 
 /** TypeORM's `PostgresQueryRunner`, which it does not export. */
@@ -57,8 +58,9 @@ export function joiningRunnerClass(
     /** TypeORM's own flag: a real transaction on a pool connection. Its constructor sets it. */
     declare private ownsRealTransaction: boolean;
     private frames: Frame[] = [];
-    /** The frame that took this runner's last write made outside any transaction of its own. */
-    private wroteIn?: Frame;
+    /** The request that took this runner's last write made outside any transaction of its own. */
+    private wroteIn?: RequestTransaction;
+    private enrolledIn?: RequestTransaction;
 
     /** True inside a request, so `save()` needs no savepoint and pessimistic locks are allowed. */
     get isTransactionActive(): boolean {
@@ -105,8 +107,9 @@ export function joiningRunnerClass(
       const { transaction } = base;
       transaction.assertIsolation(isolationLevel);
       const open = async (): Promise<void> => {
-        this.frames.push(await transaction.open(kind, this));
-        await this.enrol(this.ownFrame!);
+        const frame = await transaction.open(kind, this);
+        this.frames.push(frame);
+        await this.enrol(frame);
       };
       await transaction.inTurn(base, 'write', open, onPool);
     }
@@ -126,9 +129,11 @@ export function joiningRunnerClass(
         await this.announce('Rollback', 'Before');
         return frame.transaction.rollBack(frame);
       }
-      if (!this.baseFrame()) return super.rollbackTransaction();
+      const transaction = this.baseFrame()?.transaction;
+      if (!transaction) return super.rollbackTransaction();
       // Code that skipped startTransaction() on seeing isTransactionActive.
-      if (this.wroteIn) throw this.wroteIn.transaction.condemn(cannotRollBack('none was started'));
+      if (this.wroteIn === transaction)
+        throw transaction.condemn(cannotRollBack('none was started'));
     }
 
     override async release(): Promise<void> {
@@ -181,10 +186,10 @@ export function joiningRunnerClass(
       }
       const attempt = { runner: this, ownFrame: this.ownFrame, kind: sqlKind(sql), sql, values };
       const inRequest = async (top: Frame): Promise<unknown> => {
-        if (attempt.kind === 'write' && !this.ownFrame && !this.wroteIn) {
-          this.wroteIn = top;
-          // Stands in for the transaction that save() would have announced.
-          if (surroundings.dataSource.subscribers.length > 1) {
+        if (attempt.kind === 'write' && !this.ownFrame) {
+          this.wroteIn = transaction;
+          // Stands in for the transaction that save() would have announced. One subscriber is ours.
+          if (this.enrolledIn !== transaction && surroundings.dataSource.subscribers.length > 1) {
             await this.enrol(top);
             return this.send(base, query, values);
           }
@@ -203,6 +208,7 @@ export function joiningRunnerClass(
     }
 
     private async enrol(frame: Frame): Promise<void> {
+      this.enrolledIn = frame.transaction;
       frame.members.add(this);
       await this.announce('Start', 'Before');
       await this.announce('Start', 'After');
