@@ -74,7 +74,11 @@ export async function startApp(config = {}) {
   const url = await app.getUrl();
 
   // The tests look through connections of their own, so they see only what is committed.
-  const observer = new pg.Pool({ connectionString: database.directUrl, max: 3 });
+  const observer = new pg.Pool({
+    connectionString: database.directUrl,
+    max: 3,
+    idleTimeoutMillis: 0,
+  });
   observer.on('error', () => {});
   const sql = async (text, values) => (await observer.query(text, values)).rows;
   const count = async (from, values) =>

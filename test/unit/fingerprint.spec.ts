@@ -1,0 +1,93 @@
+import { isDeepStrictEqual } from 'node:util';
+import fc from 'fast-check';
+import { fingerprintOf } from '../../libs/idempotency/src/core/fingerprint.js';
+
+fc.configureGlobal({ seed: 1, numRuns: 500 });
+const hash = (value) => fingerprintOf(value).toString('hex');
+
+/** JSON text with its members reversed, its white space changed and every character escaped. */
+function respelled(value) {
+  if (typeof value === 'string')
+    return `"${value.replace(/[^]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`)}"`;
+  if (Array.isArray(value)) return `[ ${value.map(respelled).join(',\r\n')} ]`;
+  if (typeof value !== 'object' || value === null) return JSON.stringify(value);
+  return `{\t${Object.entries(value)
+    .reverse()
+    .map(([name, member]) => `${respelled(name)} : ${respelled(member)}`)
+    .join()}}`;
+}
+
+test('member order, white space and escapes do not count', () => {
+  fc.assert(
+    fc.property(
+      fc.json({ stringUnit: 'binary' }),
+      (text) => hash(JSON.parse(text)) === hash(JSON.parse(respelled(JSON.parse(text)))),
+    ),
+  );
+});
+
+test('values match exactly when they are equal', () => {
+  // A small alphabet of look-alikes, so that near misses are common.
+  const leaf = fc.constantFrom(
+    1,
+    '1',
+    null,
+    'null',
+    true,
+    '',
+    ',',
+    '"',
+    '[]',
+    '1,1',
+    '\ud800',
+    '\ufffd',
+  );
+  const { value } = fc.letrec((tie) => ({
+    value: fc.oneof(
+      { maxDepth: 2 },
+      leaf,
+      fc.array(tie('value'), { maxLength: 2 }),
+      fc.dictionary(fc.constantFrom('0', 'a', 'a":1,"b', '__proto__', 'toJSON'), tie('value'), {
+        maxKeys: 2,
+      }),
+    ),
+  }));
+  const parsed = value.map((each) => JSON.parse(JSON.stringify(each)));
+  fc.assert(
+    fc.property(fc.array(parsed, { minLength: 12 }), (values) =>
+      values.every((a) => values.every((b) => (hash(a) === hash(b)) === isDeepStrictEqual(a, b))),
+    ),
+    { numRuns: 100 },
+  );
+});
+
+test('what JSON would blur stays apart', () => {
+  const values = [
+    undefined,
+    null,
+    NaN,
+    Infinity,
+    1,
+    1n,
+    '1',
+    Buffer.from('1'),
+    [49],
+    {},
+    [],
+    new Set(),
+    new Set([1]),
+    new Map([[1, 2]]),
+    new Map([[1, 3]]),
+    new Date(0),
+    new Date(1),
+  ];
+  expect(new Set(values.map(hash)).size).toBe(values.length);
+});
+
+test('a cycle and what cannot be listed are refused', () => {
+  const cycle = {};
+  cycle.self = cycle;
+  expect(() => hash(cycle)).toThrow('nested more than 100');
+  for (const opaque of [() => 1, new Blob(['a']), new WeakMap()])
+    expect(() => hash({ opaque })).toThrow('cannot be compared');
+});

@@ -1,0 +1,22 @@
+import { sqlKind } from '../../libs/idempotency/src/transaction/sql-kind.js';
+
+test.each([
+  ['SELECT "c"."id" FROM "charges" "c" WHERE (("c"."id" IN ($1)))', 'read'],
+  ['select COUNT(1) from "for update"', 'read'],
+  [`SELECT 'x; COMMIT', E'\\'; COMMIT' -- ; COMMIT`, 'read'],
+  ['SELECT * FROM charges FOR NO KEY UPDATE', 'lock'],
+  ['SELECT post_entry($1)', 'write'],
+  ['SELECT "post_entry"($1)', 'write'],
+  ['SELECT 1; DELETE FROM charges', 'write'],
+  ['WITH gone AS (DELETE FROM charges RETURNING *) SELECT * FROM gone', 'write'],
+  ['DO $x$ BEGIN PERFORM 1; END $x$', 'write'],
+  ['UPDATE charges SET amount = CASE WHEN true THEN 1 END;', 'write'],
+  ['ROLLBACK TO SAVEPOINT mine', 'write'],
+  ['rollback work to mine', 'write'],
+  ['/* now */ commit', 'control'],
+  ['START\nTRANSACTION', 'control'],
+  [`UPDATE charges SET reference = $1 || $2; END`, 'control'],
+  ['ROLLBACK AND CHAIN', 'control'],
+])('%s is a %s', (sql, kind) => {
+  expect(sqlKind(sql)).toBe(kind);
+});
