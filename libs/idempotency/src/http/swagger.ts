@@ -51,12 +51,12 @@ const REPLAYED = {
   schema: { type: 'string', enum: ['true'] },
 };
 
-function problemContent(codes: string[]): object {
+function problemContent(status: string, codes: string[]): object {
   const text = { type: 'string' };
   const properties = {
     type: text,
     title: text,
-    status: { type: 'integer' },
+    status: { type: 'integer', example: Number(status) },
     detail: text,
     code: { ...text, enum: codes },
   };
@@ -125,7 +125,10 @@ function withIdempotency(own: ApiResponses): ApiResponses {
   }
   for (const [status, [meaning, ...codes]] of Object.entries(REFUSALS)) {
     const description = [own[status]?.description, meaning].filter(Boolean).join('\n\n');
-    responses[status] = { ...(own[status] ?? { content: problemContent(codes) }), description };
+    responses[status] = {
+      ...(own[status] ?? { content: problemContent(status, codes) }),
+      description,
+    };
   }
   return responses;
 }
