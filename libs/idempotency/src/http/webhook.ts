@@ -9,7 +9,9 @@ export interface WebhookOptions {
 
 /** Options for `@Idempotent()` on a webhook. Check the signature in a guard: guards always run. */
 export function webhook({ provider, eventId }: WebhookOptions): IdempotentOptions {
-  if (!provider || !eventId) throw new TypeError('webhook() needs "provider" and "eventId".');
+  if (!provider || typeof eventId !== 'function') {
+    throw new TypeError('webhook() needs a name as "provider" and a function as "eventId".');
+  }
   return {
     consumer: provider,
     key: eventId,

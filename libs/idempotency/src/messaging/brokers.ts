@@ -1,119 +1,111 @@
-import { Execution } from '../core/execution.js';
-import { TRANSPORT } from './consumer.js';
-import { type Delivery, headerOf, type Verdict } from './delivery.js';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { ignore } from '../core/async.js';
+import type { KafkaContext, RmqContext } from './delivery.js';
+import type { Receipt } from './receipt.js';
 
-// Nest's contexts are told apart by their methods, since @nestjs/microservices is an optional peer.
+/** From best to worst: when handlers of one delivery disagree, the worst wins. */
+export const VERDICTS = ['done', 'drop', 'again'] as const;
+export type Verdict = (typeof VERDICTS)[number];
 
-interface RmqContext {
-  getPattern(): string;
-  getMessage(): { properties: { messageId?: string; replyTo?: string; headers?: object } };
-  getChannelRef(): {
-    ack(message: object): void;
-    nack(message: object, all: boolean, requeue: boolean): void;
-  };
+/** A broker that keeps a message until it is acknowledged. */
+export interface Broker<Context extends object = object> {
+  /** Why the server's settings could lose a message, if they could. */
+  problem(hasDeadLetterHook: boolean): string | undefined;
+  /** Whether the sender waits for a reply, and so hears of a failure. */
+  isRequest(context: Context): boolean;
+  /** A context for one handler, through which nothing can be acknowledged early. */
+  holdBack(context: Context, receipt: Receipt): Context;
+  settle(context: Context, verdict: Verdict): Promise<void>;
 }
 
-interface KafkaContext {
-  getTopic(): string;
-  getPartition(): number;
-  getMessage(): { offset: string; headers?: object };
-  getConsumer(): { commitOffsets(offsets: object[]): Promise<void> } | undefined;
+interface RmqServer {
+  noAck: boolean;
+  queueOptions: { deadLetterExchange?: string; arguments?: Record<string, unknown> };
 }
 
-interface NatsContext {
-  getSubject(): string;
-  getHeaders(): Iterable<[string, string[]]> | undefined;
+interface KafkaServer {
+  groupId: string;
+  options: { run?: { autoCommit?: boolean } };
 }
 
-/** Also takes over the context's means of acknowledging, so call it once for each context. */
-export function deliveryOf(context: object): Delivery {
-  if ('getChannelRef' in context) return rabbitDelivery(context as RmqContext);
-  if ('getPartition' in context) return kafkaDelivery(context as KafkaContext);
-  if ('getSubject' in context) return natsDelivery(context as NatsContext);
-  const other = context as { getPattern?(): string; getMetadata?(): object | undefined };
+/** RabbitMQ redelivers at once, so a failing message would otherwise spin. */
+const REQUEUE_PAUSE_MS = 500;
+
+/** Goes by the server's members, because an app can give a server any `transportId`. */
+export function brokerOf(server: object, stopping: AbortSignal): Broker | undefined {
+  if ('queueOptions' in server) return rabbitMq(server as RmqServer, stopping);
+  if ('groupId' in server) return kafka(server as KafkaServer);
+  return undefined;
+}
+
+function rabbitMq({ noAck, queueOptions }: RmqServer, stopping: AbortSignal): Broker<RmqContext> {
+  const exchange =
+    queueOptions.deadLetterExchange ?? queueOptions.arguments?.['x-dead-letter-exchange'];
   return {
-    pattern: other.getPattern?.(),
-    headers: () => Object.entries(other.getMetadata?.() ?? {}),
+    problem(hasDeadLetterHook) {
+      if (noAck) return 'RabbitMQ would forget each message before its commit. Set noAck: false.';
+      if (hasDeadLetterHook || exchange !== undefined) return undefined;
+      return (
+        'RabbitMQ would discard a message that can never succeed. ' +
+        'Set queueOptions.deadLetterExchange, or "onDeadLetter".'
+      );
+    },
+    isRequest(context) {
+      const { replyTo, correlationId } = context.getMessage().properties;
+      return !!replyTo && !!correlationId;
+    },
+    holdBack(context, receipt) {
+      const reject = (requeue = true): void => void (receipt.rejection ??= { requeue });
+      return withMethodsOf(context, context.getChannelRef(), {
+        ack: ignore,
+        ackAll: ignore,
+        nack: (_: object, _all?: boolean, requeue?: boolean) => reject(requeue),
+        nackAll: reject,
+        reject: (_: object, requeue?: boolean) => reject(requeue),
+      });
+    },
+    async settle(context, verdict) {
+      const [channel, message] = [context.getChannelRef(), context.getMessage()];
+      if (verdict === 'done') return channel.ack(message);
+      if (verdict === 'drop') return channel.nack(message, false, false);
+      await sleep(REQUEUE_PAUSE_MS);
+      // It would come straight back here. Closing the channel returns it to the queue as well.
+      if (!stopping.aborted) channel.nack(message, false, true);
+    },
   };
 }
 
-/** A view of `target` with some methods replaced; the rest still run on `target` itself. */
-function withMethods<T extends object>(target: T, replaced: Record<string, unknown>): T {
-  return new Proxy(target, {
+function kafka({ options }: KafkaServer): Broker<KafkaContext> {
+  return {
+    problem: (hasDeadLetterHook) =>
+      hasDeadLetterHook
+        ? undefined
+        : 'Kafka has no place for a message that can never succeed. Set "onDeadLetter".',
+    isRequest(context) {
+      const { headers } = context.getMessage();
+      return !!headers?.kafka_replyTopic && !!headers.kafka_correlationId;
+    },
+    holdBack: (context) =>
+      withMethodsOf(context, context.getConsumer(), { commitOffsets: () => Promise.resolve() }),
+    async settle(context, verdict) {
+      // Otherwise kafkajs commits the offset itself, unless the handler fails.
+      if (verdict === 'again' || options.run?.autoCommit !== false) return;
+      const offset = String(BigInt(context.getMessage().offset) + 1n);
+      const [topic, partition] = [context.getTopic(), context.getPartition()];
+      await context.getConsumer().commitOffsets([{ topic, partition, offset }]);
+    },
+  };
+}
+
+/** A copy of one of Nest's contexts, in which `member` has some of its methods replaced. */
+function withMethodsOf<T extends object>(context: T, member: object, methods: object): T {
+  const view = new Proxy(member, {
     get(_, name) {
-      const member: unknown = Object.hasOwn(replaced, name)
-        ? replaced[name as string]
-        : Reflect.get(target, name);
-      return typeof member === 'function' ? (member.bind(target) as unknown) : member;
+      const value: unknown = Reflect.get(Object.hasOwn(methods, name) ? methods : member, name);
+      return typeof value === 'function' ? (value.bind(member) as unknown) : value;
     },
   });
-}
-
-function rabbitDelivery(context: RmqContext): Delivery {
-  const message = context.getMessage();
-  const channel = context.getChannelRef();
-  const rejections = new Map<Execution | undefined, Verdict>();
-  const reject = (requeue = true): void =>
-    void rejections.set(Execution.current(), requeue ? 'again' : 'dead');
-  const deferring = withMethods(channel, {
-    ack: () => undefined,
-    ackAll: () => undefined,
-    nack: (_: object, _all?: boolean, requeue?: boolean) => reject(requeue),
-    nackAll: reject,
-    reject: (_: object, requeue?: boolean) => reject(requeue),
-  });
-  context.getChannelRef = () => deferring;
-  return {
-    transport: TRANSPORT.rabbitmq,
-    pattern: context.getPattern(),
-    id: message.properties.messageId || undefined,
-    expectsReply: !!message.properties.replyTo,
-    hasDeadLetterPath: true,
-    headers: () => Object.entries(message.properties.headers ?? {}),
-    handVerdict: () => rejections.get(Execution.current()) ?? rejections.get(undefined),
-    settle: (verdict) =>
-      verdict === 'done' ? channel.ack(message) : channel.nack(message, false, verdict === 'again'),
-  };
-}
-
-function kafkaDelivery(context: KafkaContext): Delivery {
-  const [topic, partition, { offset, headers }] = [
-    context.getTopic(),
-    context.getPartition(),
-    context.getMessage(),
-  ];
-  const consumer = context.getConsumer();
-  let byHand: object[] | undefined = [];
-  if (consumer) {
-    const commitOffsets = (offsets: object[]): Promise<void> =>
-      byHand ? Promise.resolve(void byHand.push(...offsets)) : consumer.commitOffsets(offsets);
-    const deferring = withMethods(consumer, { commitOffsets });
-    context.getConsumer = () => deferring;
-  }
-  return {
-    transport: TRANSPORT.kafka,
-    pattern: topic,
-    position: `partition ${partition}, offset ${offset}`,
-    headers: () => Object.entries(headers ?? {}),
-    async settle(verdict, handlerRan) {
-      if (verdict === 'again') return;
-      // A handler that commits by hand has had no chance to for a duplicate.
-      const offsets = handlerRan
-        ? byHand!
-        : [{ topic, partition, offset: String(BigInt(offset) + 1n) }];
-      byHand = undefined;
-      if (offsets.length > 0) await consumer?.commitOffsets(offsets);
-    },
-  };
-}
-
-function natsDelivery(context: NatsContext): Delivery {
-  const delivery: Delivery = {
-    pattern: context.getSubject(),
-    headers: () => [...(context.getHeaders() ?? [])],
-    get id() {
-      return headerOf(delivery, 'Nats-Msg-Id');
-    },
-  };
-  return delivery;
+  const args = (context as { args: unknown[] }).args.map((arg) => (arg === member ? view : arg));
+  const copy = Object.create(Object.getPrototypeOf(context) as object) as T;
+  return Object.assign(copy, context, { args });
 }

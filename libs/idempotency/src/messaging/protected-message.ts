@@ -4,26 +4,24 @@ import type { Engine } from '../core/engine.js';
 import { Execution } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
 import { consumerScope, isAbsent, keyText } from '../core/identity.js';
-import { logError } from '../core/log.js';
 import { type Identity, runOnce } from '../core/run-once.js';
 import { IdempotencyException } from '../idempotency.exception.js';
 import type { Consumer } from './consumer.js';
-import { type Delivery, headerOf, type Verdict } from './delivery.js';
-import { Settlement } from './settlement.js';
+import { reportDeadLetter } from './dead-letter.js';
+import { asksForRedelivery, deliveryOf, headerOf } from './delivery.js';
+import { type Receipt, receipts } from './receipt.js';
+import { readStoredReplies, type StoredReply, toStoredReply } from './replies.js';
 
-/** The handler rejected its message by hand, which undoes its writes as a throw would. */
-class RejectedByHand extends Error {
-  constructor(readonly verdict: Verdict) {
-    super('The handler rejected the message.');
-  }
-}
+/** An event has one reply, undefined: some transports fail on an empty stream. */
+const NO_REPLY = [undefined];
 
-/** One message for one consumer: runs it once, and answers the broker after the commit. */
+/** One message for one consumer: runs it once, and holds its replies until the commit. */
 export class ProtectedMessage {
   private readonly execution: Execution;
-  private readonly settlement: Settlement;
-  private readonly delivery: Delivery;
+  private readonly transportContext: object;
+  private readonly receipt?: Receipt;
   private isIdentified = false;
+  private replies: unknown[] = [];
 
   constructor(
     private readonly engine: Engine,
@@ -32,8 +30,8 @@ export class ProtectedMessage {
   ) {
     const origin = { source: 'message', operation: consumer.handler.label, context } as const;
     this.execution = new Execution(engine, consumer.limits, origin);
-    this.settlement = Settlement.of(Object(context.getArgByIndex(1)) as object, consumer);
-    this.delivery = this.settlement.delivery;
+    this.transportContext = Object(context.getArgByIndex(1)) as object;
+    this.receipt = receipts.get(this.transportContext);
   }
 
   first(next: CallHandler): Observable<unknown> {
@@ -45,109 +43,81 @@ export class ProtectedMessage {
     return this.execution.run(() => next.handle());
   }
 
-  /** Resolves to the replies. An event has one, undefined: some transports fail on an empty stream. */
   private async consume(next: CallHandler): Promise<unknown[]> {
-    const { isEvent } = this.consumer;
+    const { consumer, receipt } = this;
     try {
-      const ran = await runOnce(this.execution, {
+      const { replayed, json } = await runOnce(this.execution, {
         identify: () => this.identify(),
         work: () => this.work(next),
       });
-      await this.settlement.report('done', !ran.replayed);
-      if (isEvent) return [undefined];
-      return (ran.value ?? (JSON.parse(ran.json, reviveBuffers) as Reply[])).map(
-        ({ value }) => value,
-      );
+      if (receipt) receipt.ending = 'committed';
+      if (consumer.isEvent) return NO_REPLY;
+      return replayed ? readStoredReplies(json) : this.replies;
     } catch (error) {
-      const verdict = await this.judge(error);
-      await this.settlement.report(verdict, false);
-      // Kafka redelivers an event whose handler throws.
-      if (isEvent && (verdict !== 'again' || error instanceof RejectedByHand)) return [undefined];
+      if (receipt) receipt.ending = 'failed';
+      const isDealtWith = this.isHopeless(error) ? await this.giveUp(error) : !!receipt?.rejection;
+      // A transport that redelivers does so when an event's handler throws.
+      if (isDealtWith && consumer.isEvent) return NO_REPLY;
       throw await asRpcError(error);
     }
   }
 
   private async identify(): Promise<Identity> {
-    const { context, delivery } = this;
-    const { key: source, clientId, consumer, fingerprint, required } = this.consumer.options;
+    const { context } = this;
+    const { name, options } = this.consumer;
+    const delivery = deliveryOf(this.transportContext);
     let key: unknown;
-    if (typeof source === 'function') key = await source(context);
-    else if (source) key = headerOf(delivery, source);
-    else key = delivery.id ?? headerOf(delivery, 'Idempotency-Key');
-    if (isAbsent(key) && required !== false) {
+    if (typeof options.key === 'function') key = await options.key(context);
+    else if (options.key) key = headerOf(delivery, options.key);
+    else key = delivery.id?.() ?? headerOf(delivery, 'Idempotency-Key');
+    if (isAbsent(key) && options.required !== false) {
       const reason = 'The message has no id. Send one, or set "key" on @Idempotent().';
       throw new IdempotencyException('idempotency_key_missing', reason);
     }
-    const name =
-      typeof clientId === 'function'
-        ? await clientId(context)
-        : (consumer ?? clientId ?? this.consumer.handler.label);
     const identity = {
       id: isAbsent(key) ? undefined : { clientId: consumerScope(name), key: keyText(key) },
-      fingerprint: fingerprint
-        ? fingerprintOf('message', await fingerprint(context))
+      fingerprint: options.fingerprint
+        ? fingerprintOf('message', await options.fingerprint(context))
         : fingerprintOf('message', delivery.pattern, context.getArgByIndex(0)),
     };
     this.isIdentified = true;
     return identity;
   }
 
-  private async work(next: CallHandler): Promise<Reply[]> {
-    const [outcome] = await Promise.allSettled([lastValueFrom(next.handle().pipe(toArray()))]);
-    const verdict = this.delivery.handVerdict?.();
-    if (verdict && outcome.status === 'fulfilled') throw new RejectedByHand(verdict);
-    this.handVerdict = verdict;
-    if (outcome.status === 'rejected') throw outcome.reason;
-    return this.consumer.isEvent ? [] : outcome.value.map((value: unknown) => ({ value }));
+  private async work(next: CallHandler): Promise<StoredReply[]> {
+    const { execution } = this;
+    this.replies = await lastValueFrom(next.handle().pipe(toArray()));
+    if (execution.handler === 'threw' || execution.handler === 'running') {
+      throw new Error('An interceptor answered for a handler that failed or was still running.');
+    }
+    if (this.receipt?.rejection) {
+      // The same as throwing, also to a store that must decide whether the key may run again.
+      if (execution.handler === 'returned') execution.handler = 'threw';
+      throw new Error('The message was rejected by hand.');
+    }
+    return this.consumer.isEvent ? [] : this.replies.map(toStoredReply);
   }
 
-  private handVerdict?: Verdict;
-
-  private async judge(error: unknown): Promise<Verdict> {
-    if (error instanceof RejectedByHand) return error.verdict;
-    if (this.handVerdict) return this.handVerdict;
-    if (this.isHopeless(error)) return this.deadLetter(error);
-    // The sender is told of the handler's failure, and sends again if it wants to.
-    return this.delivery.expectsReply && !(error instanceof IdempotencyException)
-      ? 'dead'
-      : 'again';
-  }
-
-  /** Whether every redelivery would fail in the same way, before the handler. */
+  /** Whether every redelivery would fail in the same way. */
   private isHopeless(error: unknown): boolean {
-    if (error instanceof IdempotencyException) return !error.retryable && !this.execution.claim;
+    const { claim, handler } = this.execution;
+    if (error instanceof IdempotencyException) {
+      return error.code === 'idempotency_response_too_large' || (!error.retryable && !claim);
+    }
     // A key function that trips over a malformed payload.
     if (!this.isIdentified) return error instanceof TypeError || error instanceof SyntaxError;
-    if (this.execution.handler !== 'pending') return false;
+    if (handler !== 'pending') return false;
     // A pipe rejected the payload.
-    return error instanceof HttpException
-      ? [400, 422].includes(error.getStatus())
-      : 'getError' in Object(error);
+    if (error instanceof HttpException) return [400, 422].includes(error.getStatus());
+    return 'getError' in Object(error) && !asksForRedelivery(error);
   }
 
-  private async deadLetter(error: unknown): Promise<Verdict> {
-    const { handler, options } = this.consumer;
-    const { pattern, position } = this.delivery;
-    const which = JSON.stringify({ pattern, key: this.execution.id?.key, position });
-    logError(`${handler.label} can never process the message ${which}`, error);
-    try {
-      await options.onDeadLetter?.(error, this.context);
-      return 'dead';
-    } catch (failure) {
-      logError('onDeadLetter failed, so the message is left to be delivered again', failure);
-      return 'again';
-    }
+  private async giveUp(error: unknown): Promise<boolean> {
+    const deadLetter = { error, context: this.context, key: this.execution.id?.key };
+    if (!this.receipt) return reportDeadLetter(this.consumer, deadLetter);
+    this.receipt.deadLetter = deadLetter;
+    return true;
   }
-}
-
-/** Wrapped, because JSON would turn an undefined member of a list into null. */
-interface Reply {
-  value?: unknown;
-}
-
-function reviveBuffers(_: string, value: unknown): unknown {
-  const { type, data } = Object(value) as { type?: string; data?: number[] };
-  return type === 'Buffer' && Array.isArray(data) ? Buffer.from(data) : value;
 }
 
 /** Nest would answer an `HttpException` with "Internal server error" here. */

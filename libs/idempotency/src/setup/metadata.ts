@@ -8,6 +8,7 @@ export const NEST = {
   routeArguments: '__routeArguments__',
   passthrough: '__responsePassthrough__',
   patterns: 'microservices:pattern',
+  extras: 'microservices:pattern_extras',
   handlerType: 'microservices:handler_type',
   transport: 'microservices:transport',
 } as const;

@@ -15,7 +15,8 @@ import { describeRoute, isSafeMethod } from '../http/route.js';
 import { documentInSwagger } from '../http/swagger.js';
 import type { Protector } from '../idempotency.interceptor.js';
 import { type IdempotencyModuleOptions, MODULE_OPTIONS } from '../idempotency.options.js';
-import { describeConsumers, requireManualAcknowledgement } from '../messaging/consumer.js';
+import { settleBrokerMessages } from '../messaging/broker-servers.js';
+import { describeConsumers } from '../messaging/consumer.js';
 import { ProtectedMessage } from '../messaging/protected-message.js';
 import { assertNoDecoratedProvider, findHandlers, type Handler } from './find-handlers.js';
 import { metadata, WATCHED } from './metadata.js';
@@ -64,7 +65,7 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
     for (const consumer of consumers) {
       this.register(consumer.handler, (context) => new ProtectedMessage(engine, consumer, context));
     }
-    requireManualAcknowledgement(modules, consumers);
+    settleBrokerMessages(modules, engine, consumers);
     leadGlobalInterceptors(config, this);
     // As early as possible, to precede the hooks of plugins. A testing module has no adapter yet.
     holdFastifyAnswers(adapterHost.httpAdapter);

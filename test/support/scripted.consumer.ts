@@ -1,0 +1,79 @@
+import { Controller, Inject } from '@nestjs/common';
+import { Ctx, EventPattern, MessagePattern, Payload } from '@nestjs/microservices';
+import { InjectRepository } from '@nestjs/typeorm';
+import { IdempotencyService, Idempotent } from 'nestjs-idempotency-keys';
+import { Charge } from './charge.entity.js';
+import { startApp } from './app.js';
+
+/**
+ * A consumer whose handler runs `handler`, by default saving one charge. `options` go to
+ * `@Idempotent()`, which `null` leaves out. With `replies`, it is a `@MessagePattern()` handler.
+ */
+export function consumer(config = {}) {
+  const { name = 'Billing', pattern = 'charge', options, decorators = [], scope } = config;
+  const script = { runs: 0, handler: config.handler ?? (({ save }) => save()) };
+
+  @Controller({ scope })
+  class Scripted {
+    constructor(
+      @InjectRepository(Charge) private charges,
+      @Inject(IdempotencyService) private idempotency,
+    ) {}
+
+    @((config.replies ? MessagePattern : EventPattern)(pattern))
+    handle(@Payload() data, @Ctx() context) {
+      const save = () => this.charges.save({ amount: data?.amount ?? 1 });
+      const { idempotency } = this;
+      return script.handler({ data, context, save, idempotency, run: ++script.runs });
+    }
+  }
+  Object.defineProperty(Scripted, 'name', { value: name });
+  const descriptor = Object.getOwnPropertyDescriptor(Scripted.prototype, 'handle');
+  for (const decorate of [...(options === null ? [] : [Idempotent(options)]), ...decorators]) {
+    decorate(Scripted.prototype, 'handle', descriptor);
+  }
+  return Object.assign(script, { controller: Scripted });
+}
+
+/** A handler that saves a charge, and then throws on its first run. */
+export async function failsOnce({ save, run }) {
+  const charge = await save();
+  if (run === 1) throw new Error('The first run fails');
+  return charge;
+}
+
+const started = [];
+
+/** A hybrid app for one test. Call `closeConsumers` in `afterEach`. */
+export async function startConsumers(microservice, consumers, config = {}) {
+  const deadLetters = [];
+  const onDeadLetter = (error, context) =>
+    deadLetters.push({
+      reason: error.code ?? error.message,
+      data: context.switchToRpc().getData(),
+    });
+  const t = await startApp({
+    ...config,
+    controllers: [...consumers.map(({ controller }) => controller), ...(config.controllers ?? [])],
+    options: { onDeadLetter, ...config.options },
+    async setUp(app) {
+      await config.setUp?.(app);
+      app.connectMicroservice(microservice, config.hybrid);
+      await app.startAllMicroservices();
+    },
+  });
+  started.push(t);
+  return { ...t, deadLetters, types: () => t.outcomes.map(({ type }) => type) };
+}
+
+export const closeConsumers = () => Promise.all(started.splice(0).map((t) => t.close()));
+
+/** Makes the next commit that saves a charge fail, after the handler has returned. */
+export function failNextCommit(t) {
+  return t.sql(`
+    CREATE SEQUENCE commits;
+    CREATE FUNCTION fail_once() RETURNS trigger LANGUAGE plpgsql AS $$
+      BEGIN IF nextval('commits') = 1 THEN RAISE 'The commit fails'; END IF; RETURN NULL; END $$;
+    CREATE CONSTRAINT TRIGGER fail_once AFTER INSERT ON charges INITIALLY DEFERRED
+      FOR EACH ROW EXECUTE FUNCTION fail_once()`);
+}
