@@ -23,7 +23,7 @@ export function encodeRecord({
 export function decodeRecord(value: Buffer): NewRecord & { createdAt: Date } {
   const lineEnd = value.indexOf('\n');
   const line = /^record (\d+) (.*)$/s.exec(value.toString('utf8', 0, lineEnd));
-  if (!line) throw new Error('A Redis key under this prefix holds something else than a record');
+  if (!line) throw new Error('A Redis key under this prefix holds something other than a record');
   const { fingerprint, status, headers } = JSON.parse(line[2]) as Head;
   return {
     fingerprint: Buffer.from(fingerprint, 'hex'),

@@ -11,16 +11,7 @@ import type {
 } from '../../core/store.js';
 import { integer, validated } from '../../setup/validate-options.js';
 import { decodeRecord, encodeRecord, redisKey } from './record-format.js';
-import {
-  claimScript,
-  findScript,
-  finishScript,
-  forgetScript,
-  leaseScript,
-  type RedisClient,
-  releaseScript,
-  type Script,
-} from './scripts.js';
+import { defineScripts, type RedisClient, type Scripts } from './scripts.js';
 
 export interface RedisStoreOptions {
   /** Default: `idempotency:`. */
@@ -42,12 +33,13 @@ const NO_KEY: Claim = { commit: done, commitFailure: done, release: done, abando
 /** Promises at most one run: nothing here is atomic with the handler's effects. */
 export class RedisStore implements IdempotencyStore {
   private readonly options: Required<RedisStoreOptions>;
+  private readonly scripts: Scripts;
 
   constructor(
     private readonly client: RedisClient,
     options: RedisStoreOptions = {},
   ) {
-    if (typeof client?.callBuffer !== 'function') {
+    if (typeof client?.defineCommand !== 'function') {
       throw new TypeError('RedisStore: the client must be an ioredis Redis or Cluster.');
     }
     const given = validated('RedisStore', options, {
@@ -56,30 +48,30 @@ export class RedisStore implements IdempotencyStore {
       runAgainAfterCrash: ['true or false', (value) => typeof value === 'boolean'],
     });
     this.options = { prefix: 'idempotency:', leaseMs: 10_000, runAgainAfterCrash: false, ...given };
+    this.scripts = defineScripts(client);
   }
 
   async claim({ id, ttlMs, timeoutMs, patienceMs }: ClaimRequest): Promise<ClaimResult> {
     if (!id) return { state: 'claimed', claim: NO_KEY };
     if (DISCONNECTED.has(this.client.status)) throw new Error('Redis is not connected');
-    const { prefix, leaseMs, runAgainAfterCrash } = this.options;
-    const [key, owner] = [redisKey(prefix, id), randomUUID()];
+    const { leaseMs, runAgainAfterCrash } = this.options;
+    const [key, owner] = [this.keyOf(id), randomUUID()];
     // However short ttlMs is, the claim must not expire under a handler that is still allowed to run.
     const claimTtlMs = Math.max(ttlMs, timeoutMs + leaseMs);
 
-    const claiming = claimScript(
-      this.client,
+    const claiming = this.scripts.claim(
       key,
       owner,
       leaseMs,
       claimTtlMs,
       Number(runAgainAfterCrash),
     );
-    const reply = (await inTime(claiming, patienceMs).catch((error: unknown) => {
+    const reply = await inTime(claiming, patienceMs).catch((error: unknown) => {
       // The claim may have been made, or may still be, for a handler that will never run.
-      const release = (): Promise<unknown> => releaseScript(this.client, key, owner);
+      const release = (): Promise<number> => this.scripts.release(key, owner);
       claiming.then(release, release).catch(ignore);
       throw error;
-    })) as Buffer;
+    });
 
     const state = stateOf(reply);
     if (state === 'claimed') return { state, claim: this.hold(key, owner, ttlMs, claimTtlMs) };
@@ -87,7 +79,7 @@ export class RedisStore implements IdempotencyStore {
   }
 
   async find(id: RecordId): Promise<FoundKey | undefined> {
-    const [value, expiresAt] = (await this.call(findScript, id)) as [Buffer | null, number];
+    const [value, expiresAt] = await inTime(this.scripts.find(this.keyOf(id)));
     if (!value) return undefined;
     const state = stateOf(value);
     if (state === 'in_flight' || state === 'unknown') return { state };
@@ -98,31 +90,31 @@ export class RedisStore implements IdempotencyStore {
   }
 
   async forget(id: RecordId): Promise<boolean> {
-    return (await this.call(forgetScript, id)) === 1;
+    return (await inTime(this.scripts.forget(this.keyOf(id)))) === 1;
   }
 
-  private call(script: Script, id: RecordId): Promise<unknown> {
-    return inTime(script(this.client, redisKey(this.options.prefix, id)));
+  private keyOf(id: RecordId): string {
+    return redisKey(this.options.prefix, id);
   }
 
   private hold(key: string, owner: string, ttlMs: number, claimTtlMs: number): Claim {
-    const { client, options } = this;
-    const renew = (): void =>
-      void leaseScript(client, key, owner, options.leaseMs, claimTtlMs).catch(ignore);
-    const heartbeat = setInterval(renew, options.leaseMs / 3).unref();
-    const end = (script: Script, ...args: (Buffer | number)[]): Promise<unknown> => {
+    const { scripts } = this;
+    const { leaseMs } = this.options;
+    const renew = (): void => void scripts.lease(key, owner, leaseMs, claimTtlMs).catch(ignore);
+    const heartbeat = setInterval(renew, leaseMs / 3).unref();
+    const end = (ending: Promise<number>): Promise<number> => {
       clearInterval(heartbeat);
-      return inTime(script(client, key, owner, ...args));
+      return inTime(ending);
     };
     const commit = async (record: NewRecord): Promise<void> => {
-      if ((await end(finishScript, ttlMs, encodeRecord(record))) === 1) return;
+      if ((await end(scripts.finish(key, owner, ttlMs, encodeRecord(record)))) === 1) return;
       throw new Error('The key has been forgotten, taken over or lost by Redis');
     };
     return {
       commit,
       commitFailure: commit,
-      release: () => end(releaseScript).then(ignore, ignore),
-      abandon: () => end(leaseScript, 0, claimTtlMs).then(ignore, ignore),
+      release: () => end(scripts.release(key, owner)).then(ignore, ignore),
+      abandon: () => end(scripts.lease(key, owner, 0, claimTtlMs)).then(ignore, ignore),
     };
   }
 }
@@ -132,7 +124,7 @@ function stateOf(reply: Buffer): 'claimed' | 'in_flight' | 'unknown' | undefined
   return name === 'claimed' || name === 'in_flight' || name === 'unknown' ? name : undefined;
 }
 
-async function inTime(reply: Promise<unknown>, patienceMs = PATIENCE_MS): Promise<unknown> {
+async function inTime<T>(reply: Promise<T>, patienceMs = PATIENCE_MS): Promise<T> {
   const result = await within(Math.min(patienceMs, PATIENCE_MS), reply);
   if (result === LATE) throw new Error('Redis did not answer in time');
   return result;

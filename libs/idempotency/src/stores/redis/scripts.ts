@@ -1,16 +1,27 @@
-import { createHash } from 'node:crypto';
-
 /** What is needed of an ioredis `Redis` or `Cluster`. */
 export interface RedisClient {
   readonly status: string;
-  callBuffer(command: string, ...args: (string | Buffer | number)[]): Promise<unknown>;
+  defineCommand(name: string, definition: { numberOfKeys: number; lua: string }): void;
 }
 
-export type Script = (
-  client: RedisClient,
-  key: string,
-  ...args: (string | Buffer | number)[]
-) => Promise<unknown>;
+/** Each script takes the Redis key first, and answers in bytes. */
+export interface Scripts {
+  /** Resolves to a state's name, or the record. */
+  claim(
+    key: string,
+    owner: string,
+    leaseMs: number,
+    ttlMs: number,
+    takeOver: number,
+  ): Promise<Buffer>;
+  /** A lease of 0 leaves the outcome unknown. */
+  lease(key: string, owner: string, leaseMs: number, ttlMs: number): Promise<number>;
+  finish(key: string, owner: string, ttlMs: number, record: Buffer): Promise<number>;
+  release(key: string, owner: string): Promise<number>;
+  /** Resolves to nothing, a state's name, or the record and when it expires. */
+  find(key: string): Promise<[value: Buffer | null, expiresAt: number]>;
+  forget(key: string): Promise<number>;
+}
 
 // One string for each key, so that every script stays within one cluster slot. Its forms:
 //   "claim <owner> <end of lease>"      the lease ends in ms since 1970, on Redis's clock
@@ -24,54 +35,46 @@ local function holder()
   return owner, owner and tonumber(leaseEnd) > now
 end`;
 
-function script(body: string): Script {
-  const source = `${PRELUDE}\n${body}`;
-  const sha = createHash('sha1').update(source).digest('hex');
-  return (client, key, ...args) =>
-    client.callBuffer('evalsha', sha, 1, key, ...args).catch((error: Error) => {
-      if (!error.message.startsWith('NOSCRIPT')) throw error;
-      return client.callBuffer('eval', source, 1, key, ...args);
-    });
+const BODIES: Record<keyof Scripts, string> = {
+  claim: `
+    local mine = claim(ARGV[1], ARGV[2])
+    if redis.call('SET', KEYS[1], mine, 'NX', 'PX', ARGV[3]) then return 'claimed' end
+    local owner, alive = holder()
+    if not owner then return redis.call('GET', KEYS[1]) end
+    -- ioredis sends a command again if its reply was lost with the connection.
+    if owner ~= ARGV[1] then
+      if alive then return 'in_flight' end
+      if ARGV[4] ~= '1' then return 'unknown' end
+    end
+    redis.call('SET', KEYS[1], mine, 'PX', ARGV[3])
+    return 'claimed'`,
+  lease: `
+    if holder() ~= ARGV[1] then return 0 end
+    redis.call('SET', KEYS[1], claim(ARGV[1], ARGV[2]), 'PX', ARGV[3])
+    return 1`,
+  finish: `
+    if holder() ~= ARGV[1] then return 0 end
+    redis.call('SET', KEYS[1], string.format('record %.0f ', now) .. ARGV[3], 'PX', ARGV[2])
+    return 1`,
+  release: `
+    if holder() ~= ARGV[1] then return 0 end
+    return redis.call('DEL', KEYS[1])`,
+  find: `
+    local owner, alive = holder()
+    if owner then return { alive and 'in_flight' or 'unknown' } end
+    return { redis.call('GET', KEYS[1]), now + redis.call('PTTL', KEYS[1]) }`,
+  forget: `
+    local _, alive = holder()
+    if alive then return 0 end
+    return redis.call('DEL', KEYS[1])`,
+};
+
+/** ioredis sends a defined command by its hash, and loads it again if Redis has forgotten it. */
+export function defineScripts(client: RedisClient): Scripts {
+  const scripts = Object.entries(BODIES).map(([name, body]) => {
+    const command = `idempotency_${name}`;
+    client.defineCommand(command, { numberOfKeys: 1, lua: PRELUDE + body });
+    return [name, (Reflect.get(client, `${command}Buffer`) as () => unknown).bind(client)];
+  });
+  return Object.fromEntries(scripts) as Scripts;
 }
-
-/** Arguments: owner, lease, expiry, "1" to take over. Returns a state's name, or the record. */
-export const claimScript = script(`
-local mine = claim(ARGV[1], ARGV[2])
-if redis.call('SET', KEYS[1], mine, 'NX', 'PX', ARGV[3]) then return 'claimed' end
-local owner, alive = holder()
-if not owner then return redis.call('GET', KEYS[1]) end
--- ioredis sends a command again if its reply was lost with the connection.
-if owner ~= ARGV[1] then
-  if alive then return 'in_flight' end
-  if ARGV[4] ~= '1' then return 'unknown' end
-end
-redis.call('SET', KEYS[1], mine, 'PX', ARGV[3])
-return 'claimed'`);
-
-/** Arguments: owner, lease, expiry. A lease of 0 leaves the outcome unknown. */
-export const leaseScript = script(`
-if holder() ~= ARGV[1] then return 0 end
-redis.call('SET', KEYS[1], claim(ARGV[1], ARGV[2]), 'PX', ARGV[3])
-return 1`);
-
-/** Arguments: owner, expiry, JSON and body. */
-export const finishScript = script(`
-if holder() ~= ARGV[1] then return 0 end
-redis.call('SET', KEYS[1], string.format('record %.0f ', now) .. ARGV[3], 'PX', ARGV[2])
-return 1`);
-
-/** Arguments: owner. */
-export const releaseScript = script(`
-if holder() ~= ARGV[1] then return 0 end
-return redis.call('DEL', KEYS[1])`);
-
-/** Returns nothing, a state's name, or the record and when it expires. */
-export const findScript = script(`
-local owner, alive = holder()
-if owner then return { alive and 'in_flight' or 'unknown' } end
-return { redis.call('GET', KEYS[1]), now + redis.call('PTTL', KEYS[1]) }`);
-
-export const forgetScript = script(`
-local _, alive = holder()
-if alive then return 0 end
-return redis.call('DEL', KEYS[1])`);

@@ -1,0 +1,7 @@
+import { RedisStore } from 'nestjs-idempotency-keys/redis';
+import { httpSuite } from '../http/suite/index.js';
+import { useRedis } from '../support/redis.js';
+
+const redis = useRedis();
+
+httpSuite(() => new RedisStore(redis.client));
