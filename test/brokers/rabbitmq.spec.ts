@@ -1,0 +1,27 @@
+import { connect } from 'amqplib';
+import { closeConsumers } from '../support/scripted.consumer.js';
+import { createQueue } from './rabbitmq/queue.js';
+import { acknowledgementTests } from './rabbitmq/acknowledgement.js';
+import { deadLetterTests } from './rabbitmq/dead-letters.js';
+import { lifecycleTests } from './rabbitmq/lifecycle.js';
+import { startRabbitMq } from './servers.js';
+
+// One file, because the server takes long to start.
+
+let rabbit, connection;
+const queue = {};
+
+beforeAll(async () => {
+  rabbit = await startRabbitMq();
+  connection = await connect(rabbit.url);
+}, 90_000);
+beforeEach(async () => void Object.assign(queue, await createQueue(rabbit.url, connection)));
+afterEach(closeConsumers);
+afterAll(async () => {
+  await connection?.close();
+  await rabbit?.stop();
+});
+
+describe('acknowledgement', () => acknowledgementTests(queue));
+describe('dead letters', () => deadLetterTests(queue));
+describe('start-up, crashes and shutdown', () => lifecycleTests(queue));

@@ -1,0 +1,82 @@
+import { BadRequestException, Catch, UseFilters, UseGuards, UsePipes } from '@nestjs/common';
+import { RpcException } from '@nestjs/microservices';
+import { EMPTY } from 'rxjs';
+import { logs } from '../../support/app.js';
+import { consumer } from '../../support/scripted.consumer.js';
+
+const BAD = { data: { amount: 13 } };
+const isBad = (data) => data.amount === 13;
+const reject = (context) => context.getChannelRef().nack(context.getMessage(), false, false);
+
+function guardAgainstBad(refuse) {
+  const canActivate = (host) => !isBad(host.switchToRpc().getData()) || refuse(host.switchToRpc());
+  return { decorators: [UseGuards({ canActivate })] };
+}
+
+@Catch()
+class RejectingFilter {
+  catch = (_, host) => (reject(host.switchToRpc().getContext()), EMPTY);
+}
+
+export function deadLetterTests(queue) {
+  test('no id, or an id with another payload: dead-lettered, and the next one runs', async () => {
+    const t = await queue.consume([consumer()], { options: { onDeadLetter: undefined } });
+    await queue.publish('m1');
+    await queue.publish(undefined);
+    await queue.publish('m1', { data: { amount: 'a secret' } });
+    await queue.publish('m2');
+
+    expect(await queue.answered(4)).toEqual(['ack m1', 'drop undefined', 'drop m1', 'ack m2']);
+    expect((await queue.nextDeadLetter()).messageId).toBeUndefined();
+    expect((await queue.nextDeadLetter()).messageId).toBe('m1');
+    expect(await t.charges()).toBe(2);
+    expect(logs.join('\n')).toContain(
+      'can never process the message {"pattern":"charge","key":"m1"}',
+    );
+    expect(logs.join('\n')).not.toContain('a secret');
+  });
+
+  const rejectBad = (data) => (isBad(data) ? Promise.reject(new BadRequestException()) : data);
+  test.each([
+    ['a guard that says no', guardAgainstBad(() => false)],
+    ['a guard that throws', guardAgainstBad(() => Promise.reject(new RpcException('No')))],
+    ['a guard that rejects it by hand', guardAgainstBad((rpc) => reject(rpc.getContext()))],
+    ['a pipe', { decorators: [UsePipes({ transform: rejectBad })] }],
+    [
+      'the handler, by hand',
+      { handler: ({ context, data, save }) => save().then(() => isBad(data) && reject(context)) },
+    ],
+    [
+      'a filter, by hand',
+      {
+        handler: ({ data, save }) => save().then(() => rejectBad(data)),
+        decorators: [UseFilters(new RejectingFilter())],
+      },
+    ],
+  ])('refused by %s: no effect, dead-lettered once, and the next one runs', async (_, config) => {
+    const t = await queue.consume([consumer(config)]);
+    await queue.publish('bad', BAD);
+    await queue.publish('good');
+    expect(await queue.answered(2)).toEqual(['drop bad', 'ack good']);
+    expect((await queue.nextDeadLetter()).messageId).toBe('bad');
+    expect(t.deadLetters).toMatchObject([BAD]);
+    expect([await t.charges(), await t.records()]).toEqual([1, 1]);
+  });
+
+  test('a guard that breaks gets the message again', async () => {
+    let calls = 0;
+    const breaksOnce = () => ++calls > 1 || Promise.reject(new Error('The database is down'));
+    const t = await queue.consume([consumer(guardAgainstBad(breaksOnce))]);
+    await queue.publish('m1', BAD);
+    expect(await queue.answered(2)).toEqual(['requeue m1', 'ack m1']);
+    expect(await t.charges()).toBe(1);
+  });
+
+  test('a message stays in the queue until the hook has taken it', async () => {
+    let calls = 0;
+    const onDeadLetter = () => ++calls > 1 || Promise.reject(new Error('Not now'));
+    await queue.consume([consumer({ options: { onDeadLetter } })]);
+    await queue.publish(undefined);
+    expect(await queue.answered(2)).toEqual(['requeue undefined', 'drop undefined']);
+  });
+}

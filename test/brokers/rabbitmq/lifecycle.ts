@@ -1,0 +1,91 @@
+import { Transport } from '@nestjs/microservices';
+import { ServerProcess } from '../../../libs/local-postgres/src/index.js';
+import { startApp } from '../../support/app.js';
+import { consumer } from '../../support/scripted.consumer.js';
+import { TcpProxy } from '../../support/tcp-proxy.js';
+import { gate, until } from '../../support/waiting.js';
+
+/** A database with the tests' tables, and no consumer yet. */
+async function preparedDatabase() {
+  const t = await startApp();
+  await t.close();
+  return t.database;
+}
+
+export function lifecycleTests(queue) {
+  test.each([
+    [{ noAck: true }, 'Set noAck: false'],
+    [{ queueOptions: {} }, 'Set queueOptions.deadLetterExchange, or "onDeadLetter"'],
+  ])('a server with %j does not start, and takes no message', async (server, advice) => {
+    await queue.publish('m1');
+    const options = { onDeadLetter: undefined };
+    await expect(queue.consume([consumer()], { server, options })).rejects.toThrow(advice);
+    expect(await queue.waiting()).toBe(1);
+  });
+
+  test.each([
+    ['before the commit', 'executed'],
+    ['between commit and acknowledgement', 'replayed'],
+  ])('killed %s: one effect, and nothing lost', async (dies, redelivery) => {
+    const database = await preparedDatabase();
+    await queue.publish('m1');
+    const microservice = { transport: Transport.RMQ, options: queue.options };
+    const doomed = new ServerProcess('node', [
+      'build/test/brokers/rabbitmq/doomed-consumer.js',
+      JSON.stringify({ databaseUrl: database.url, microservice, dies }),
+    ]);
+    expect(await doomed.exited).toBeNull();
+
+    const t = await queue.consume([consumer()], { database });
+    expect(await queue.answered(1)).toEqual(['ack m1']);
+    expect([t.types(), await t.charges()]).toEqual([[redelivery], 1]);
+  });
+
+  test('the answer to COMMIT is lost: the message comes back as a duplicate', async () => {
+    const database = await preparedDatabase();
+    const proxy = await TcpProxy.start(database.url);
+    const t = await queue.consume([consumer()], { database: { ...database, url: proxy.url } });
+    void proxy.cutAtCommit('after', 'consumer:Billing');
+    await queue.publish('m1');
+    expect(await queue.answered(2)).toEqual(['requeue m1', 'ack m1']);
+    expect([t.types(), await t.charges()]).toEqual([['failed', 'replayed'], 1]);
+    await t.close();
+    await proxy.stop();
+  });
+
+  test('shutdown finishes and acknowledges the running message, and returns the rest', async () => {
+    const held = gate();
+    const billing = consumer({ handler: ({ save }) => held.pass().then(save) });
+    const t = await queue.consume([billing], { server: { prefetchCount: 5 } });
+    await queue.publish('running');
+    await held.reached;
+
+    const closing = t.app.close();
+    const isStopping = (error) => error.message.includes('shutting down');
+    let probes = 0;
+    const probe = () => t.idempotency.run({ clientId: 'probe', key: ++probes }, () => {});
+    await until(() => probe().then(() => false, isStopping));
+    for (const id of ['m2', 'm3']) await queue.publish(id);
+    await until(() => t.outcomes.filter(({ source }) => source === 'message').length === 2);
+    held.open();
+    await closing;
+
+    expect(await queue.answered(1)).toEqual(['ack running']);
+    await until(async () => (await queue.waiting()) === 2);
+    expect([billing.runs, await t.charges()]).toEqual([1, 1]);
+  });
+
+  test('the channel closes under a running message: it commits, and returns as a duplicate', async () => {
+    const held = gate();
+    const first = await queue.consume([consumer({ handler: (it) => held.pass().then(it.save) })]);
+    await queue.publish('m1');
+    await held.reached;
+    await first.app.getMicroservices()[0].getTransportServer().close();
+    held.open();
+    await until(() => first.outcomes.length === 1);
+
+    const second = await queue.consume([consumer()], { database: first.database });
+    expect(await queue.answered(1)).toEqual(['ack m1']);
+    expect([second.types(), await second.charges()]).toEqual([['replayed'], 1]);
+  });
+}

@@ -1,0 +1,48 @@
+import { randomUUID } from 'node:crypto';
+import { ServerRMQ } from '@nestjs/microservices';
+import { startConsumers } from '../../support/scripted.consumer.js';
+import { until } from '../../support/waiting.js';
+
+/** A new queue with a dead-letter queue behind it, consumed one message at a time. */
+export async function createQueue(url, connection) {
+  const [queue, dead] = [randomUUID(), randomUUID()];
+  const queueOptions = { deadLetterExchange: '', deadLetterRoutingKey: dead };
+  const options = { urls: [url], queue, queueOptions, noAck: false, prefetchCount: 1 };
+  const channel = await connection.createConfirmChannel();
+  await channel.assertQueue(queue, queueOptions);
+  await channel.assertQueue(dead);
+
+  /** Everything that the app's channels have told the broker, as in "ack m1". */
+  const answers = [];
+  function recordingServer(overrides) {
+    const server = new ServerRMQ({ ...options, ...overrides });
+    const setupChannel = server.setupChannel.bind(server);
+    server.setupChannel = (real, callback) => {
+      for (const method of ['ack', 'nack', 'reject']) {
+        const send = real[method].bind(real);
+        real[method] = (message, ...flags) => {
+          send(message, ...flags);
+          const verb = method === 'nack' ? (flags[1] ? 'requeue' : 'drop') : method;
+          answers.push(`${verb} ${message.properties.messageId}`);
+        };
+      }
+      return setupChannel(real, callback);
+    };
+    return server;
+  }
+
+  return {
+    options,
+    answered: (count) => until(() => answers.length >= count && [...answers]),
+    consume: (consumers, { server, ...config } = {}) =>
+      startConsumers({ strategy: recordingServer(server) }, consumers, config),
+    publish(messageId, { data = { amount: 1 }, pattern = 'charge', headers } = {}) {
+      const content = Buffer.from(JSON.stringify({ pattern, data }));
+      channel.sendToQueue(queue, content, { messageId, headers });
+      return channel.waitForConfirms();
+    },
+    /** Messages that are waiting. Unacknowledged ones count once their consumer has gone. */
+    waiting: async () => (await channel.checkQueue(queue)).messageCount,
+    nextDeadLetter: async () => (await until(() => channel.get(dead, { noAck: true }))).properties,
+  };
+}
