@@ -1,0 +1,2 @@
+export const imports = [];
+export const Protected = () => () => {};

@@ -1,0 +1,98 @@
+import { rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import { Redis } from 'ioredis';
+import { LocalPostgres, queryOnce } from '../../libs/local-postgres/src/index.js';
+import { startAppProcess } from '../support/app-process.js';
+import { outsideFolder } from '../support/outside-install.js';
+import { startRedis } from '../support/redis-server.js';
+import { startGenerator } from './load/generator-process.js';
+import { installOnNest10 } from './nest-10-install.js';
+import { RunningApp } from './running-app.js';
+
+export const POSTGRES_SETTINGS = {
+  fsync: 'on',
+  synchronous_commit: 'on',
+  shared_buffers: '1GB',
+  // So that no checkpoint falls into one contender's turn.
+  max_wal_size: '8GB',
+  checkpoint_timeout: '1h',
+  max_connections: 200,
+};
+export const REDIS_SETTINGS = { appendonly: 'yes', appendfsync: 'everysec' };
+
+const APP_FOLDER = fileURLToPath(new URL('app', import.meta.url));
+
+/** The private servers, the load generator and the contenders' processes. */
+export class Lab {
+  postgres;
+  redis;
+  generator;
+  redisUrl;
+  private nest10Folder;
+  private databases = 0;
+  private readonly warmApps = new Map();
+  private readonly cleanUps = [];
+
+  constructor(readonly plan) {}
+
+  async start() {
+    this.postgres = this.own(await LocalPostgres.start({ settings: POSTGRES_SETTINGS }));
+    this.redisUrl = this.own(await startRedis(REDIS_SETTINGS)).url;
+    this.redis = new Redis(this.redisUrl);
+    this.own({ stop: () => this.redis.disconnect() });
+    this.generator = this.own(startGenerator());
+  }
+
+  /** The contender's process that scenarios share. */
+  async sharedApp(contender) {
+    if (!this.warmApps.has(contender)) {
+      this.warmApps.set(contender, await this.warmUp(this.own(await this.startApp(contender))));
+    }
+    return this.warmApps.get(contender);
+  }
+
+  /** Runs `work` on a new process and an empty database. `reach` may put a proxy before a server. */
+  async withNewApp(contender, work, reach) {
+    const app = await this.startApp(contender, reach);
+    try {
+      return await work(app);
+    } finally {
+      await app.stop();
+    }
+  }
+
+  async warmUp(app) {
+    await app.load({ durationMs: this.plan.warmUpMs });
+    return app;
+  }
+
+  async stop() {
+    for (const resource of this.cleanUps.splice(0).reverse()) await resource.stop();
+  }
+
+  private async startApp(contender, reach = (url) => url) {
+    const name = `bench_${++this.databases}`;
+    await queryOnce(this.postgres.url, `CREATE DATABASE ${name}`);
+    const databaseUrl = new URL(name, this.postgres.url).href;
+    const folder = contender.nest10 ? await (this.nest10Folder ??= this.install()) : APP_FOLDER;
+    const process = await startAppProcess(['--expose-gc', join(folder, 'main.js')], {
+      NODE_ENV: 'production',
+      PROTECTION: contender.protection,
+      DATABASE_URL: reach(databaseUrl),
+      REDIS_URL: reach(this.redisUrl),
+    });
+    return new RunningApp(contender, process, databaseUrl, this);
+  }
+
+  private async install() {
+    const workspace = await outsideFolder();
+    this.own({ stop: () => rm(workspace, { recursive: true }) });
+    return installOnNest10(workspace, APP_FOLDER);
+  }
+
+  private own(resource) {
+    this.cleanUps.push(resource);
+    return resource;
+  }
+}

@@ -1,0 +1,57 @@
+import { sleep } from '../../support/waiting.js';
+import { POSTGRES } from '../contenders.js';
+import { table, whole } from '../markdown.js';
+import { compare } from '../race.js';
+import { ratios } from '../statistics.js';
+import { atMost } from '../targets.js';
+
+const SIZES = { '10 kB': 1e4, '100 kB': 1e5, '1 MB': 1e6 };
+
+/** The most that survives a garbage collection under load, beyond what survives one at rest. */
+async function memoryInFlight(lab, { app, job }) {
+  const samples = [];
+  await app.load({ ...job, durationMs: 3 * lab.plan.turnMs }, async (run) => {
+    let isRunning = true;
+    const running = run().finally(() => (isRunning = false));
+    const sample = async () => {
+      while (isRunning) {
+        await sleep(100);
+        samples.push((await app.ask('memory')).live);
+      }
+    };
+    return (await Promise.all([running, sample()]))[0];
+  });
+  return Math.max(...samples) - (await app.ask('memory')).live;
+}
+
+async function measure(lab, app) {
+  await lab.warmUp(app);
+  const entrants = Object.entries(SIZES).map(([name, bodyBytes]) => ({
+    name,
+    app,
+    job: { bodyBytes },
+  }));
+  const { turns, text } = await compare(lab, entrants);
+  const memory = [];
+  for (const entrant of entrants) memory.push(await memoryInFlight(lab, entrant));
+
+  const rows = entrants.map(({ name }, i) => ({
+    '': name,
+    'Most live memory in flight, kB': whole(memory[i] / 1000),
+  }));
+  const targets = entrants.slice(1).flatMap(({ name }, smaller) => {
+    const step = `${name} to ${entrants[smaller].name}`;
+    return [
+      atMost(10, `Time per request, ${step}`, ratios(turns[smaller], turns[smaller + 1])),
+      atMost(10, `Memory in flight, ${step}`, [memory[smaller + 1] / memory[smaller]]),
+    ];
+  });
+  return {
+    title: 'Larger bodies and answers',
+    about: 'First calls on Postgres. The body is a JSON list of line items; the answer repeats it.',
+    text: `${text}\n\n${table(rows)}`,
+    targets,
+  };
+}
+
+export const bodySize = (lab) => lab.withNewApp(POSTGRES, (app) => measure(lab, app));

@@ -1,0 +1,33 @@
+import { readFileSync } from 'node:fs';
+import { availableParallelism, cpus, totalmem, type } from 'node:os';
+import { queryOnce } from '../../libs/local-postgres/src/index.js';
+import { POSTGRES_SETTINGS, REDIS_SETTINGS } from './lab.js';
+import { PEER_VERSION } from './nest-10-install.js';
+import { CONNECTIONS } from './running-app.js';
+
+const versionOf = (name) =>
+  JSON.parse(readFileSync(`node_modules/${name}/package.json`, 'utf8')).version;
+
+const listed = (settings) =>
+  Object.entries(settings)
+    .map(([name, value]) => `\`${name}=${value}\``)
+    .join(', ');
+
+/** The hardware, the software and the method, as a Markdown list. */
+export async function describeSetting({ plan, postgres, redis }) {
+  const [{ server_version }] = await queryOnce(postgres.url, 'SHOW server_version');
+  const redisVersion = /redis_version:(\S+)/.exec(await redis.info('server'))[1];
+  return [
+    `${cpus()[0].model}, ${availableParallelism()} cores, ${Math.round(totalmem() / 2 ** 30)} GiB, ` +
+      `${type()}, shared by the app, the servers and the load generator`,
+    `Node ${process.versions.node}, Nest ${versionOf('@nestjs/core')} on Express, ` +
+      `TypeORM ${versionOf('typeorm')} with its default pool of 10`,
+    `The peer is @node-idempotency/nestjs ${PEER_VERSION}, on Nest 10 and TypeORM 0.3`,
+    `Postgres ${server_version}: ${listed(POSTGRES_SETTINGS)}`,
+    `Redis ${redisVersion}: ${listed(REDIS_SETTINGS)}`,
+    `One \`repository.save()\` a request, ${CONNECTIONS} connections, ${plan.rounds} interleaved ` +
+      `rounds of ${plan.turnMs / 1000} s. A ratio is the rounds' median (lowest–highest)`,
+  ]
+    .map((line) => `- ${line}.`)
+    .join('\n');
+}
