@@ -183,6 +183,19 @@ describe('what cannot be joined is an error, not a second commit', () => {
     ]);
   });
 
+  test("a runner that a guard gave its tenant's search_path", async () => {
+    let runner;
+    const entering = {
+      canActivate: () =>
+        (runner = t.dataSource.createQueryRunner()).query('SET search_path TO public'),
+    };
+    const t = await oneApp({ decorators: [UseGuards(entering)] });
+    t.script.handler = () => runner.manager.save(Charge, {}).catch(() => 'caught');
+    expect([(await t.post('/run')).status, await t.charges()]).toEqual([500, 0]);
+    expect(logs.join()).toContain('changed its session before the request');
+    await runner.release();
+  });
+
   test('a runner made before the app started', async () => {
     const provider = {
       provide: 'runner',

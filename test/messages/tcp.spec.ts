@@ -45,6 +45,23 @@ test.each([
   expect(billing.runs).toBe(1);
 });
 
+// Part of the stored format. The hash is of ["message","charge",{"id":"m1"}].
+test("a message's row", async () => {
+  const t = await startTcp([replying({ handler: () => of('a', undefined) })]);
+  await t.ask(m1);
+  expect(
+    await t.sql(`SELECT client_id, key, encode(fingerprint, 'hex') AS fingerprint,
+                   convert_from(body, 'UTF8') AS body FROM idempotency_keys`),
+  ).toEqual([
+    {
+      client_id: 'consumer:Billing.handle',
+      key: 'm1',
+      fingerprint: '79eb52dbc0fd4f6d4a4972e279f0a919332c1730c9b4ba441b55efa2b7d850ca',
+      body: '[{"value":"a"},{}]',
+    },
+  ]);
+});
+
 test('twenty duplicates at once run once, and all get the reply', async () => {
   const t = await startTcp([replying()]);
   const replies = await Promise.all(Array.from({ length: 20 }, () => t.ask(m1)));

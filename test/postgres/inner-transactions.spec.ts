@@ -1,25 +1,10 @@
 import fc from 'fast-check';
-import { logs } from '../support/app.js';
 import { Charge } from '../support/charge.entity.js';
 import { handMade } from '../support/hand-made.js';
-import { useApp } from '../support/suite.js';
 import { gate, sleep, until } from '../support/waiting.js';
+import { fail, increment, swallow, useHandlers } from './inner-transaction-tools.js';
 
-const t = useApp({ route: { timeoutMs: 5_000 } });
-const amounts = async () =>
-  (await t.sql('SELECT amount FROM charges ORDER BY 1')).map((row) => row.amount);
-const fail = () => Promise.reject(new Error('on purpose'));
-const swallow = () => {};
-const run = async (handler, path = '/run') => {
-  t.script.handler = async (tools) => void (await handler(tools));
-  return (await t.post(path)).status;
-};
-
-async function increment(manager, pauseMs = 5) {
-  const [row] = await manager.find(Charge, { lock: { mode: 'pessimistic_write' } });
-  await sleep(pauseMs);
-  await manager.update(Charge, row.id, { amount: row.amount + 1 });
-}
+const { t, amounts, run } = useHandlers();
 
 describe('what works', () => {
   test.each([
@@ -94,6 +79,42 @@ describe('what works', () => {
     expect(await amounts()).toEqual([1, 2]);
   });
 
+  test('an unawaited save() that is under way is whole or nothing', async () => {
+    const rows = (prefix) => Array.from({ length: 200 }, (_, i) => ({ reference: prefix + i }));
+    const saveUnawaited = (entities) =>
+      run(async ({ charges }) => {
+        void charges.save(entities, { chunk: 1 }).catch(swallow);
+        await until(() => charges.countBy({ reference: entities[0].reference }));
+      });
+    await saveUnawaited([...rows('a'), { reference: 'a0' }]);
+    await sleep(300);
+    expect(await t.charges()).toBe(0);
+    expect(await saveUnawaited(rows('b'))).toBe(201);
+    expect(await t.charges()).toBe(200);
+  });
+
+  test('an @Res() answer does not wait for a transaction() that follows it', async () => {
+    const held = gate();
+    const status = await run(async ({ charges, dataSource, response }) => {
+      await dataSource.transaction(() => charges.save({ amount: 1 }));
+      response.status(202).send('accepted');
+      await dataSource.transaction(() => charges.save({ amount: 2 }).then(held.pass));
+    }, '/res');
+    expect([status, await amounts()]).toEqual([202, [1]]);
+    held.open();
+    await until(async () => (await t.charges()) === 2);
+  });
+
+  test('rows can be locked and changed again and again', async () => {
+    await t.sql('INSERT INTO charges DEFAULT VALUES');
+    await run(async ({ dataSource: { manager } }) => {
+      await manager.find(Charge, { lock: { mode: 'pessimistic_write' } });
+      for (let i = 0; i < 3; i++) await increment(manager);
+      await manager.increment(Charge, { amount: 3 }, 'amount', 1);
+    });
+    expect(await amounts()).toEqual([4]);
+  });
+
   test('an answer that ends inside a transaction() commits it so far; the rest is a transaction too', async () => {
     const [held, finished] = [gate(), gate()];
     const status = await run(
@@ -153,80 +174,5 @@ describe('what works', () => {
       },
     );
     await fc.assert(property, { seed: 1, numRuns: 80, endOnFailure: true });
-  });
-});
-
-describe('what fails the whole request, even when the error is caught', () => {
-  const locking = (dataSource, pauseMs) =>
-    handMade(dataSource, (runner) => increment(runner.manager, pauseMs));
-
-  test.each([
-    [
-      'parallel hand-made transactions',
-      /overlapped/,
-      ({ dataSource }) => Promise.allSettled([locking(dataSource), locking(dataSource)]),
-    ],
-    [
-      "a write that slips past a hand-made transaction's row lock",
-      /held locks/,
-      ({ dataSource, charges }) => {
-        const locked = gate();
-        const owner = handMade(dataSource, async ({ manager }) => {
-          const [row] = await manager.find(Charge, { lock: { mode: 'pessimistic_write' } });
-          await locked.pass();
-          await manager.update(Charge, row.id, { amount: row.amount + 1 });
-        });
-        return Promise.allSettled([
-          owner,
-          locked.reached
-            .then(() => charges.increment({ amount: 0 }, 'amount', 1))
-            .then(locked.open),
-        ]);
-      },
-    ],
-    [
-      'parallel row locks outside any inner transaction',
-      /same rows/,
-      ({ dataSource }) =>
-        Promise.allSettled([increment(dataSource.manager), increment(dataSource.manager)]),
-    ],
-    [
-      "a hand-made rollback over a neighbour's write",
-      /rolled back over/,
-      ({ dataSource, charges }) =>
-        handMade(dataSource, () => charges.save({}).then(fail)).catch(swallow),
-    ],
-    [
-      'a hand-made transaction left open',
-      /never committed/,
-      ({ dataSource }) => dataSource.createQueryRunner().startTransaction(),
-    ],
-    [
-      'a runner released in mid-transaction',
-      /mid-transaction/,
-      async ({ dataSource }) => {
-        const runner = dataSource.createQueryRunner();
-        await runner.startTransaction();
-        await runner.release();
-      },
-    ],
-    [
-      'a rollback with no transaction started',
-      /none was started/,
-      async ({ dataSource }) => {
-        const runner = dataSource.createQueryRunner();
-        if (!runner.isTransactionActive) await runner.startTransaction();
-        await runner.manager.save(Charge, {});
-        await runner.rollbackTransaction().catch(swallow);
-      },
-    ],
-  ])('%s', async (_, reason, misuse) => {
-    await t.sql('INSERT INTO charges DEFAULT VALUES');
-    const status = await run((tools) =>
-      misuse(tools).then(() => tools.charges.save({ amount: 5 })),
-    );
-    expect([status, await amounts()]).toEqual([500, [0]]);
-    expect(logs.join()).toMatch(reason);
-    await until(async () => (await t.openTransactions()) === 0);
   });
 });

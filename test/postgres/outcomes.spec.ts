@@ -1,5 +1,4 @@
 import { Readable } from 'node:stream';
-import fastifyCookie from '@fastify/cookie';
 import {
   BadRequestException,
   GatewayTimeoutException,
@@ -9,9 +8,10 @@ import {
   UsePipes,
 } from '@nestjs/common';
 import { catchError, map, of, throwError, timeout } from 'rxjs';
-import { logs, PLATFORMS } from '../support/app.js';
+import { PLATFORMS } from '../support/app.js';
 import { newKey } from '../support/http-client.js';
 import { closeApps, oneApp, useApp } from '../support/suite.js';
+import { trigger } from '../support/trigger.js';
 import { gate, sleep, until } from '../support/waiting.js';
 
 const intercepting = (...operators) =>
@@ -23,17 +23,8 @@ const BOTH = { charges: 1, records: 1 };
 const NEITHER = { charges: 0, records: 0 };
 const ONLY_THE_ANSWER = { charges: 0, records: 1 };
 
-/** Makes every insert into `table` run `body`, at once or at the commit. */
-const trigger = (table, body, when = '') => `
-  CREATE FUNCTION on_insert() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN ${body}; RETURN NULL; END $$;
-  CREATE CONSTRAINT TRIGGER on_insert AFTER INSERT ON ${table} ${when} FOR EACH ROW EXECUTE FUNCTION on_insert()`;
-
 describe.each(PLATFORMS)('outcomes on %s', (platform) => {
-  const t = useApp({
-    platform,
-    route: { maxResponseBytes: 1000 },
-    setUp: (app) => platform === 'fastify' && app.register(fastifyCookie),
-  });
+  const t = useApp({ platform });
   afterEach(async () => {
     await until(async () => (await t.locks()) + (await t.openTransactions()) === 0);
     await t.sql('DROP FUNCTION IF EXISTS on_insert CASCADE');
@@ -273,68 +264,6 @@ describe.each(PLATFORMS)('outcomes on %s', (platform) => {
     expect(await kept(t)).toEqual(BOTH);
     held.open();
     await until(async () => (await t.charges()) === 2);
-  });
-
-  describe('the client never sees a success that was not committed', () => {
-    async function expectRefusal(code, then = () => 'paid') {
-      saveThen((tools) => {
-        const { response } = tools;
-        response.header('Location', '/charges/1');
-        response.cookie('paid', 'yes');
-        return then(tools);
-      });
-      const { status, json, headers } = await t.post('/passthrough');
-      expect([status, json.code, headers.location, headers['set-cookie']]).toEqual([
-        500,
-        code,
-        undefined,
-        undefined,
-      ]);
-      expect(await t.charges()).toBe(0);
-    }
-
-    test('the commit fails', async () => {
-      await t.sql(trigger('charges', `RAISE 'unbalanced'`, 'INITIALLY DEFERRED'));
-      await expectRefusal('idempotency_transaction_failed');
-      expect([await t.records(), logs.join()]).toEqual([0, expect.stringContaining('unbalanced')]);
-    });
-
-    test("only the record's insert fails", async () => {
-      await t.sql(trigger('idempotency_keys', `RAISE 'no record'`));
-      await expectRefusal('idempotency_transaction_failed');
-    });
-
-    test('an SQL error was swallowed', async () => {
-      await expectRefusal('idempotency_transaction_failed', ({ dataSource }) =>
-        dataSource.query('SELECT 1 / 0').catch(() => 'paid'),
-      );
-      expect(logs.join()).toMatch(/division by zero.*dataSource\.transaction\(\)/);
-    });
-
-    test('the answer is past maxResponseBytes', async () => {
-      await expectRefusal('idempotency_response_too_large', () => 'x'.repeat(1001));
-      expect(logs.join()).toContain('maxResponseBytes (1000 bytes)');
-    });
-
-    test('an endless answer is cut off at maxResponseBytes', async () => {
-      let produced = 0;
-      const endless = new Readable({
-        read() {
-          this.push(Buffer.alloc(100, ++produced));
-        },
-      });
-      await expectRefusal('idempotency_response_too_large', () => new StreamableFile(endless));
-      expect([endless.destroyed, produced < 1000]).toEqual([true, true]);
-    });
-
-    test('a filter answers 200 to everything', async () => {
-      const filter = {
-        catch: (_, host) => host.switchToHttp().getResponse().status(200).send('fine'),
-      };
-      const own = await oneApp({ platform, setUp: (app) => app.useGlobalFilters(filter) });
-      await own.sql(trigger('charges', `RAISE 'unbalanced'`, 'INITIALLY DEFERRED'));
-      expect((await own.post('/run')).status).toBe(500);
-    });
   });
 });
 

@@ -1,4 +1,4 @@
-import { sqlKind } from '../../libs/idempotency/src/transaction/sql-kind.js';
+import { changesSession, sqlKind } from '../../libs/idempotency/src/transaction/sql-kind.js';
 
 test.each([
   ['SELECT "c"."id" FROM "charges" "c" WHERE (("c"."id" IN ($1)))', 'read'],
@@ -19,4 +19,18 @@ test.each([
   ['ROLLBACK AND CHAIN', 'control'],
 ])('%s is a %s', (sql, kind) => {
   expect(sqlKind(sql)).toBe(kind);
+});
+
+test.each([
+  ['SET search_path TO tenant', true],
+  ['select 1;\r\nset session role tenant', true],
+  [`SELECT set_config('app.tenant', $1, FALSE)`, true],
+  ['SELECT pg_try_advisory_lock(1)', true],
+  ['SET  LOCAL search_path TO tenant', false],
+  ['SET CONSTRAINTS ALL DEFERRED', false],
+  [`SELECT set_config('app.tenant', $1, true)`, false],
+  ['SELECT pg_advisory_xact_lock(1)', false],
+  ['UPDATE charges\nSET amount = 1', false],
+])('%j outlasts its transaction: %p', (sql, outlasts) => {
+  expect(changesSession(sql)).toBe(outlasts);
 });

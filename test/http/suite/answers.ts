@@ -1,7 +1,4 @@
-import { Readable } from 'node:stream';
-import { pipeline } from 'node:stream/promises';
 import { gunzipSync } from 'node:zlib';
-import fastifyCompress from '@fastify/compress';
 import {
   BadRequestException,
   ClassSerializerInterceptor,
@@ -16,13 +13,12 @@ import {
 } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
 import { Exclude } from 'class-transformer';
-import compression from 'compression';
 import { Idempotent } from 'nestjs-idempotency-keys';
-import { finalize, map, of, timer } from 'rxjs';
+import { finalize, map, of } from 'rxjs';
 import { logs } from '../../support/app.js';
 import { multipart, newKey } from '../../support/http-client.js';
 import { closeApps, oneApp, useApp } from '../../support/suite.js';
-import { gate, sleep, until } from '../../support/waiting.js';
+import { compress } from './compress.js';
 
 const BYTES = Buffer.from(Array.from({ length: 256 }, (_, i) => i));
 const PER_CONNECTION = [
@@ -39,8 +35,6 @@ const stable = ({ headers }) =>
 
 export function answerTests(base) {
   describe('answers', () => {
-    const isExpress = base.platform === 'express';
-    const rawOf = (response) => response.raw ?? response;
     let requests = 0;
 
     class Card {
@@ -75,8 +69,7 @@ export function answerTests(base) {
       ...base,
       controllers: [Shapes],
       async setUp(app) {
-        if (isExpress) app.use(compression());
-        else await app.register(fastifyCompress);
+        await compress(app);
         app.enableCors({ origin: true });
         app.use((_, response, next) => (response.setHeader('x-request-id', ++requests), next()));
         app.useGlobalGuards({
@@ -144,79 +137,6 @@ export function answerTests(base) {
       t.script.handler = () => Promise.reject(error);
       expect((await twice('/run')).status).toBe(status);
     });
-
-    const streamed = [
-      ['an Observable', '/run', () => timer(30).pipe(map(() => 'ab'))],
-      ['a StreamableFile', '/run', () => new StreamableFile(Readable.from(slowly('a', 'b')))],
-      ['a stream', '/run', () => Readable.from(slowly('a', 'b'))],
-      ['a Response', '/run', () => new Response('ab', { status: 201 })],
-      ['@Res() send', '/res', ({ response }) => response.send('ab')],
-      [
-        '@Res() pipe',
-        '/res',
-        ({ response }) =>
-          pipeline(
-            slowly('a'),
-            async function* (rest) {
-              yield* rest;
-              yield 'b';
-            },
-            rawOf(response),
-            { end: false },
-          ).then(() => void rawOf(response).end()),
-      ],
-      [
-        '@Res() writeHead and write',
-        '/res',
-        async ({ response }) => {
-          rawOf(response).writeHead(201, { 'x-mine': '1' }).write('61', 'hex');
-          await sleep(10);
-          rawOf(response).end(Buffer.from('b'));
-        },
-      ],
-      isExpress
-        ? [
-            '@Res() from a callback',
-            '/res',
-            ({ response }) => void Readable.from(slowly('a', 'b')).pipe(response),
-          ]
-        : [
-            'a hijacked reply',
-            '/res',
-            ({ response }) => void Readable.from(slowly('a', 'b')).pipe(response.hijack().raw),
-          ],
-    ];
-
-    test.each(streamed)('%s replays exactly', async (_, path, handler) => {
-      t.script.handler = handler;
-      const key = newKey();
-      expect(await t.post(path, { key })).toMatchObject({
-        status: 201,
-        text: 'ab',
-        replayed: false,
-      });
-      expect(await t.post(path, { key })).toMatchObject({
-        status: 201,
-        text: 'ab',
-        replayed: true,
-      });
-      expect([t.script.runs, logs]).toEqual([1, []]);
-    });
-
-    test.each(streamed.filter(([name]) => name !== '@Res() pipe'))(
-      '%s is stored after the client has hung up',
-      async (_, path, handler) => {
-        const [held, key, hangUp] = [gate(), newKey(), new AbortController()];
-        t.script.handler = (tools) => held.pass().then(() => handler(tools));
-        const first = t.post(path, { key, signal: hangUp.signal }).catch(() => {});
-        await held.reached;
-        hangUp.abort();
-        await first.then(() => sleep(50));
-        held.open();
-        await until(() => t.outcomes.length);
-        expect(await t.post(path, { key })).toMatchObject({ text: 'ab', replayed: true });
-      },
-    );
 
     test('a file keeps its bytes, type and name', async () => {
       t.script.handler = () =>
@@ -303,8 +223,4 @@ export function answerTests(base) {
       expect(calls.left).toBe(calls.entered);
     });
   });
-}
-
-async function* slowly(...chunks) {
-  for (const chunk of chunks) yield await sleep(15, chunk);
 }

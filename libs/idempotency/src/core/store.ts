@@ -78,6 +78,8 @@ export interface Claim {
   readonly scope?: object;
   /** Called before `commit`. Rejects if the effects cannot be kept, and leaves the claim open. */
   prepare?(): Promise<void>;
+  /** The work has failed: undoes its effects now and keeps the key. `commit` cannot follow. */
+  undo?(): void;
   /** Whether the work failed through no fault of the request, as in a deadlock. */
   isTransient?(error: unknown): boolean;
   /** Takes over scheduling, so that the callback shares the fate of an inner transaction. */

@@ -2,8 +2,10 @@ import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { finished, type Readable } from 'node:stream';
 import { ignore } from '../core/async.js';
 import { tooLarge } from '../core/run-once.js';
+import { leaveScopes } from '../core/scope.js';
 import type { AnswerHeaders } from '../core/store.js';
 import { IdempotencyException, messageOf } from '../idempotency.exception.js';
+import { hideHangUp } from './hang-up.js';
 
 export interface HttpAnswer {
   status: number;
@@ -29,7 +31,9 @@ export abstract class Edge {
   private statusOfChunks?: number;
   private takesWrites = true;
   private sources?: Readable[];
-  private clientHasGone = false;
+  /** Set once the client has gone. */
+  private revealHangUp?: () => void;
+  private owesClose = false;
   private readonly realEnd: Method;
 
   constructor(
@@ -65,8 +69,10 @@ export abstract class Edge {
       if (event === 'pipe') this.watch(args[0] as Readable);
       // Streams piped into the answer would stop at this news, so it waits for the commit.
       if (event !== 'close') return emit.call(raw, event, ...args);
-      return (this.clientHasGone = true);
+      this.revealHangUp ??= hideHangUp(raw);
+      return (this.owesClose = true);
     });
+    if (raw.destroyed) this.revealHangUp = hideHangUp(raw);
   }
 
   abstract getHeaders(): OutgoingHttpHeaders;
@@ -128,8 +134,12 @@ export abstract class Edge {
 
   send(answer: HttpAnswer): void {
     this.state = 'sent';
-    this.deliver(answer);
-    if (this.clientHasGone) this.raw.emit('close');
+    this.revealHangUp?.();
+    // Middleware's listeners are no part of the request's transaction.
+    leaveScopes(() => {
+      this.deliver(answer);
+      if (this.owesClose) this.raw.emit('close');
+    });
   }
 
   protected deliver(answer: HttpAnswer): void {
@@ -179,9 +189,10 @@ export abstract class Edge {
   protected break(cause: unknown): void {
     if (this.state !== 'collecting' || !this.takesWrites) return;
     const reason = `The answer broke off: ${messageOf(cause)}`;
-    this.listener.onBroken(
-      new IdempotencyException('idempotency_transaction_failed', reason, cause),
-    );
+    // A stream that watches the socket itself stops at a hang-up, through no fault of the route.
+    const hasGone = this.revealHangUp ?? this.raw.socket?.destroyed;
+    const code = hasGone ? 'idempotency_unavailable' : 'idempotency_transaction_failed';
+    this.listener.onBroken(new IdempotencyException(code, reason, cause));
   }
 
   private watch(source: Readable): void {

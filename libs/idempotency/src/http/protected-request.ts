@@ -58,6 +58,12 @@ export class ProtectedRequest implements EdgeListener {
       operation: route.label,
       context,
     });
+    if (('raw' in response ? response.raw : response).headersSent) {
+      const reason = 'Middleware or a guard had already answered, so the handler did not run.';
+      const error = new IdempotencyException('idempotency_timeout', reason);
+      void this.execution.fail(error);
+      throw error;
+    }
     this.edge =
       'raw' in response
         ? new FastifyEdge(response, maxResponseBytes, this)
@@ -164,6 +170,9 @@ export class ProtectedRequest implements EdgeListener {
   private throwToNest(error: unknown): void {
     this.chain = 'threw';
     this.error = error;
+    // An exception filter may write to a row that the work has locked.
+    const { holdsClaim, handler, claim } = this.execution;
+    if (holdsClaim && handler !== 'pending') claim!.undo?.();
     if (!this.nestHasResult) {
       this.nestHasResult = true;
       return this.result.reject(error);

@@ -1,4 +1,4 @@
-import type { OutgoingHttpHeaders } from 'node:http';
+import { type OutgoingHttpHeaders, validateHeaderName, validateHeaderValue } from 'node:http';
 import type { AnswerHeaders } from '../core/store.js';
 
 export const REPLAYED_HEADER = 'Idempotent-Replayed';
@@ -30,7 +30,11 @@ export function routeHeaders(
     .split(/\s*,\s*/);
   const stored: AnswerHeaders = {};
   for (const [name, value] of Object.entries(sent)) {
-    if (value === undefined || NEVER_STORED.has(name) || hopByHop.includes(name)) continue;
+    if (value === undefined) continue;
+    // Fastify would find out only as it sends, which is after the commit.
+    validateHeaderName(name);
+    validateHeaderValue(name, String(value));
+    if (NEVER_STORED.has(name) || hopByHop.includes(name)) continue;
     if (name in before && String(before[name]) === String(value)) continue;
     stored[name] = Array.isArray(value) ? value : String(value);
   }

@@ -21,6 +21,8 @@ export class Frame {
   readonly members = new Set<Member>();
   readonly afterCommit: (() => void)[] = [];
   hasWrites = false;
+  readonly writtenTables = new Set<string>();
+  wasReadFromOutside = false;
   /** It holds a write that its rollback has no right to undo. */
   hasForeignWrites = false;
   /** The owner's `SELECT … FOR UPDATE`s, which cannot hold off others on the same connection. */
@@ -60,6 +62,7 @@ export class Frame {
     for (const member of this.members) parent.members.add(member);
     parent.afterCommit.push(...this.afterCommit);
     parent.hasWrites ||= this.hasWrites;
+    for (const table of this.writtenTables) parent.writtenTables.add(table);
     if (parent.kind === 'manual') {
       parent.hasForeignWrites ||=
         this.owner === parent.owner ? this.hasForeignWrites : this.hasWrites;

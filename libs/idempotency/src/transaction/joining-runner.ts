@@ -4,7 +4,7 @@ import type { IsolationLevel } from '../core/store.js';
 import type { Frame, Member } from './frame.js';
 import type { PgClient } from './pg.js';
 import type { RequestTransaction } from './request-transaction.js';
-import { maySetRole, sqlKind } from './sql-kind.js';
+import { changesSession, maySetRole, sqlKind } from './sql-kind.js';
 
 /** TypeORM's `PostgresQueryRunner`, which it does not export. */
 export declare class PostgresRunner {
@@ -14,7 +14,7 @@ export declare class PostgresRunner {
   databaseConnectionPromise?: Promise<PgClient>;
   connect(): Promise<PgClient>;
   release(): Promise<void>;
-  query(sql: string, values?: unknown[]): Promise<unknown>;
+  query(sql: string, values?: unknown[], structured?: boolean): Promise<unknown>;
   stream(
     sql: string,
     values?: unknown[],
@@ -52,6 +52,9 @@ export function joiningRunnerClass(
   Base: typeof PostgresRunner,
   surroundings: Surroundings,
 ): new (driver: unknown, mode: unknown) => JoiningRunner {
+  // One subscriber is the library's.
+  const hasSubscribers = (): boolean => surroundings.dataSource.subscribers.length > 1;
+
   return class extends Base implements JoiningRunner {
     nextIsScoped = false;
     declare readonly manager: QueryRunner['manager'];
@@ -61,11 +64,17 @@ export function joiningRunnerClass(
     /** The request that took this runner's last write made outside any transaction of its own. */
     private wroteIn?: RequestTransaction;
     private enrolledIn?: RequestTransaction;
+    private savesIn?: RequestTransaction;
+    /** Its own connection has a setting or a lock that the request's would lack. */
+    private hasSessionState = false;
 
     /** True inside a request, so `save()` needs no savepoint and pessimistic locks are allowed. */
     get isTransactionActive(): boolean {
       if (this.ownsRealTransaction || this.frames.length > 0) return true;
-      return surroundings.currentFrame()?.transaction.state === 'open';
+      const transaction = surroundings.currentFrame()?.transaction;
+      if (transaction?.state !== 'open') return false;
+      (this.savesIn = transaction).savers.add(this);
+      return true;
     }
 
     set isTransactionActive(active: boolean) {
@@ -95,6 +104,11 @@ export function joiningRunnerClass(
       return Object.create(base.transaction.lease.client, { query: { value: query } }) as PgClient;
     }
 
+    override query(...args: Parameters<PostgresRunner['query']>): Promise<unknown> {
+      this.hasSessionState ||= changesSession(args[0]) && !surroundings.currentFrame();
+      return super.query(...args);
+    }
+
     override async startTransaction(isolationLevel?: IsolationLevel): Promise<void> {
       const kind = this.nextIsScoped ? 'scoped' : 'manual';
       this.nextIsScoped = false;
@@ -109,7 +123,7 @@ export function joiningRunnerClass(
       const open = async (): Promise<void> => {
         const frame = await transaction.open(kind, this);
         this.frames.push(frame);
-        await this.enrol(frame);
+        if (hasSubscribers()) await this.enrol(frame);
       };
       await transaction.inTurn(base, 'write', open, onPool);
     }
@@ -137,6 +151,7 @@ export function joiningRunnerClass(
     }
 
     override async release(): Promise<void> {
+      this.savesIn?.savers.delete(this);
       const [forgotten] = this.frames;
       if (forgotten?.state === 'open') {
         forgotten.transaction.condemn(new Error('A query runner was released in mid-transaction.'));
@@ -172,6 +187,10 @@ export function joiningRunnerClass(
       if (this.ownsRealTransaction && current) {
         throw current.transaction.condemn(cannotJoin('opened its transaction before the request'));
       }
+      if (this.hasSessionState && current) {
+        // Without its tenant's search_path or role, a statement could reach another tenant's rows.
+        throw current.transaction.condemn(cannotJoin('changed its session before the request'));
+      }
       const own = this.ownFrame;
       if (!own || own.transaction !== current?.transaction) return own ?? current;
       const isParallelSibling = current.owner === this && own.kind === 'scoped';
@@ -184,12 +203,13 @@ export function joiningRunnerClass(
       if (submit || typeof values === 'function') {
         throw transaction.condemn(cannotJoin('handed pg a callback or a custom query'));
       }
-      const attempt = { runner: this, ownFrame: this.ownFrame, kind: sqlKind(sql), sql, values };
+      const { ownFrame } = this;
+      const attempt = { runner: this, ownFrame, base, kind: sqlKind(sql), sql, values };
       const inRequest = async (top: Frame): Promise<unknown> => {
         if (attempt.kind === 'write' && !this.ownFrame) {
           this.wroteIn = transaction;
-          // Stands in for the transaction that save() would have announced. One subscriber is ours.
-          if (this.enrolledIn !== transaction && surroundings.dataSource.subscribers.length > 1) {
+          // Stands in for the transaction that save() would have announced.
+          if (this.enrolledIn !== transaction && hasSubscribers()) {
             await this.enrol(top);
             return this.send(base, query, values);
           }
@@ -197,14 +217,11 @@ export function joiningRunnerClass(
         const defect = transaction.guard.admit(top, attempt);
         if (defect) throw transaction.condemn(defect);
         transaction.mayHaveSetRole ||= maySetRole(sql);
-        try {
-          return await transaction.queue.push(() => transaction.lease.client.query(query, values));
-        } finally {
-          transaction.guard.done(attempt);
-        }
+        transaction.lease.hasSessionState ||= changesSession(sql);
+        return transaction.queue.push(() => transaction.lease.client.query(query, values));
       };
       const onPool = async (): Promise<unknown> => (await this.connect()).query(query, values);
-      return transaction.inTurn(base, attempt.kind, inRequest, onPool);
+      return transaction.inTurn(base, attempt.kind, inRequest, onPool, this);
     }
 
     private async enrol(frame: Frame): Promise<void> {
@@ -229,7 +246,7 @@ export function joiningRunnerClass(
 export function cannotJoin(why: string): Error {
   return new Error(
     `A query runner that ${why} cannot join the request's transaction, ` +
-      'and would commit apart from the answer. Use a runner made inside the handler or an interceptor.',
+      'which has a connection of its own. Make and set up the runner in the handler or an interceptor.',
   );
 }
 

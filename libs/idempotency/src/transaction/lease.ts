@@ -1,4 +1,4 @@
-import { LATE, within } from '../core/async.js';
+import { ignore, LATE, within } from '../core/async.js';
 import { logError } from '../core/log.js';
 import { type Reply, sendBatch, type Statement } from './batch.js';
 import type { PgClient } from './pg.js';
@@ -10,7 +10,10 @@ const ROLLBACK_PATIENCE_MS = 5_000;
 export class Lease {
   /** Why the connection can no longer be used. */
   lost?: Error;
+  /** The connection holds a setting or a lock that its next user must not inherit. */
+  hasSessionState = false;
   private returned = false;
+  private unawaited?: Promise<void>;
   private readonly onError = (error: Error): void => {
     // TypeORM would report only its own later failure to roll back.
     if (!this.lost) logError('The database connection was lost', error);
@@ -25,8 +28,17 @@ export class Lease {
   }
 
   send(statements: Statement[]): Promise<Reply[]> {
+    if (this.unawaited) return this.unawaited.then(() => this.send(statements));
     if (this.returned) return Promise.reject(this.lost ?? new Error('The connection was returned'));
     return sendBatch(this.client, statements);
+  }
+
+  /** Sends the statements once `ready` has resolved, and before any that are sent later. */
+  sendUnawaited(ready: Promise<unknown>, statements: Statement[]): void {
+    this.unawaited = ready
+      .then(() => (this.returned ? undefined : sendBatch(this.client, statements)))
+      .catch(ignore)
+      .then(() => (this.unawaited = undefined));
   }
 
   /** Closes the connection if no reply has come in time. */
@@ -41,6 +53,7 @@ export class Lease {
   release(): void {
     if (this.returned) return;
     this.returned = true;
+    if (this.hasSessionState) return this.giveBack(new Error('The session was changed'));
     this.client.removeListener('error', this.onError);
     this.giveBack();
   }

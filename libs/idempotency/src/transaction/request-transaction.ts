@@ -1,3 +1,4 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { deferred, type Deferred, LATE, within } from '../core/async.js';
 import { contained } from '../core/log.js';
 import { leaveScopes } from '../core/scope.js';
@@ -30,6 +31,8 @@ export class RequestTransaction {
   readonly guard = new OverlapGuard();
   state: 'open' | 'ending' | 'committed' | 'rolled back' = 'open';
   mayHaveSetRole = false;
+  /** Unreleased runners whose `save()` relies on this transaction in place of one of its own. */
+  readonly savers = new Set<object | undefined>();
   /** A failure that forbids the commit, even if the handler catches it. */
   private defect?: Error;
   private top: Frame = this.root;
@@ -76,12 +79,13 @@ export class RequestTransaction {
     kind: SqlKind,
     action: (top: Frame) => T | Promise<T>,
     afterwards: () => T | Promise<T>,
+    runner?: object,
   ): Promise<T> {
     for (;;) {
       if (this.isOver) return afterwards();
       if (this.state === 'rolled back') throw rolledBack("The request's transaction");
       if (base.live.state === 'undone') throw rolledBack('The inner transaction');
-      if (this.state === 'ending') {
+      if (this.state === 'ending' && !this.savers.has(runner)) {
         await (this.ending ??= deferred()).promise;
         continue;
       }
@@ -134,6 +138,9 @@ export class RequestTransaction {
     if (frame.hasForeignWrites || frames.some(isNeighbour)) {
       this.condemn(overlap("one rolled back over another query runner's write"));
     }
+    if (frames.some(({ wasReadFromOutside }) => wasReadFromOutside)) {
+      this.condemn(overlap('one rolled back writes that the other had read'));
+    }
     this.discard(frame);
     const { savepoint } = frame;
     await this.send([[`ROLLBACK TO SAVEPOINT ${savepoint}`], [`RELEASE SAVEPOINT ${savepoint}`]]);
@@ -149,20 +156,31 @@ export class RequestTransaction {
    * `caller` stays open: an `@Res()` handler may end its answer inside a transaction.
    */
   async prepare(caller: Frame): Promise<void> {
-    await this.settle(caller);
-    for (const member of membersOf(this.openFrames())) await member.announce('Commit', 'Before');
-    await this.settle(caller);
+    // With nothing to wait for, this tick ends it: what an `@Res()` handler does next is not a part.
+    if (this.top !== this.root || this.root.members.size > 0) {
+      await this.settle(caller);
+      for (const member of membersOf(this.openFrames())) await member.announce('Commit', 'Before');
+      await this.settle(caller);
+    }
     if (this.state === 'open') this.state = 'ending';
-    await this.queue.drained();
+    if (this.savers.size > 0) await this.finishSaves();
+    if (this.queue.isBusy) await this.queue.drained();
     const failure = this.lease.lost ?? this.defect ?? this.queue.aborted;
     if (failure) throw failure;
   }
 
+  /** Gives the work up and frees its row locks, while the transaction stays open for the record. */
+  undo(statement: Statement): void {
+    if (this.state !== 'open' && this.state !== 'ending') return;
+    this.end('rolled back');
+    this.lease.sendUnawaited(this.queue.drained(), [statement]);
+  }
+
   /** Sends the last statements and `COMMIT`. With `keepsWork` false, they undo the work first. */
   async commit(statements: Statement[], keepsWork: boolean): Promise<void> {
-    if (this.state === 'rolled back') throw rolledBack("The request's transaction");
-    if (keepsWork) this.state = 'ending';
-    else this.end('rolled back');
+    if (!keepsWork) this.end('rolled back');
+    else if (this.state === 'rolled back') throw rolledBack("The request's transaction");
+    else this.state = 'ending';
     try {
       if (this.queue.isBusy) await this.queue.drained();
       this.isCommitting = true;
@@ -196,6 +214,13 @@ export class RequestTransaction {
         );
       }
     }
+  }
+
+  /** A `save()` sends each statement as the last one returns, so a quiet turn means that it is done. */
+  private async finishSaves(): Promise<void> {
+    do await this.queue.drained().then(() => nextTurn());
+    while (this.savers.size > 0 && this.queue.isBusy);
+    this.savers.clear();
   }
 
   private openFrames(): Frame[] {

@@ -9,7 +9,10 @@ const CONTROL =
 const ROW_LOCK = /\bFOR\s+(?:UPDATE|SHARE|NO\s+KEY|KEY)\b/i;
 const MAY_WRITE =
   /;\s*\S|\bINTO\b|\b(?!(?:count|sum|min|max|avg|coalesce|lower|upper|now|any|in|exists)\()\w+\(/i;
-const CHANGED_TABLE = /^\s*(?:UPDATE|DELETE\s+FROM)\s+(?:"?\w+"?\.)?"?(\w+)/i;
+const CHANGED_TABLE =
+  /\b(?:(INSERT)\s+INTO|UPDATE|DELETE\s+FROM|MERGE\s+INTO)\s+(?:ONLY\s+)?(?!SET\b)(?:"?\w+"?\.)?"?(\w+)/gi;
+const SESSION_STATE =
+  /(?:^|;)\s*SET\s+(?!LOCAL\b|TRANSACTION\b|CONSTRAINTS\b)\w|\bset_config\s*\([^;]*?,\s*false\s*\)|\bpg_(?:try_)?advisory_lock/i;
 
 export function sqlKind(sql: string): SqlKind {
   if (PLAIN_WRITE.test(sql)) return 'write';
@@ -20,10 +23,23 @@ export function sqlKind(sql: string): SqlKind {
   return MAY_WRITE.test(bare) ? 'write' : 'read';
 }
 
-/** Whether `write` updates or deletes from a table that one of the locking reads names. */
-export function changesLockedTable(write: string, lockingReads: string[]): boolean {
-  const table = CHANGED_TABLE.exec(write)?.[1];
-  return !!table && lockingReads.some((read) => new RegExp(`\\b${table}\\b`, 'i').test(read));
+/** The tables that a statement writes to, and those of them in which it may change existing rows. */
+export function changedTables(sql: string): { written: string[]; overwritten: string[] } {
+  const changes = [...sql.matchAll(CHANGED_TABLE)];
+  const isUpsert = /\bDO\s+UPDATE\b/i.test(sql);
+  return {
+    written: changes.map(([, , table]) => table),
+    overwritten: changes.filter(([, insert]) => !insert || isUpsert).map(([, , table]) => table),
+  };
+}
+
+export function namesAny(sql: string, tables: string[]): boolean {
+  return tables.length > 0 && new RegExp(`\\b(?:${tables.join('|')})\\b`, 'i').test(sql);
+}
+
+/** A setting or a lock that belongs to the connection, and so outlasts any transaction. */
+export function changesSession(sql: string): boolean {
+  return SESSION_STATE.test(sql);
 }
 
 export function maySetRole(sql: string): boolean {

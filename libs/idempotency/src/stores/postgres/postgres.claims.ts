@@ -9,6 +9,8 @@ import type { RequestTransaction } from '../../transaction/request-transaction.j
 import { BEFORE_WORK, type Recorder } from './inquiry.js';
 import { TABLE } from './migration.js';
 
+const UNDO_WORK: Statement = [`ROLLBACK TO SAVEPOINT ${BEFORE_WORK}`];
+
 /** What the claim of a whole transaction and the claim of a savepoint have in common. */
 abstract class FrameClaim {
   protected readonly transaction: RequestTransaction;
@@ -57,7 +59,11 @@ export class TransactionClaim extends FrameClaim implements Claim {
   }
 
   commitFailure(record: NewRecord): Promise<void> {
-    return this.finish([[`ROLLBACK TO SAVEPOINT ${BEFORE_WORK}`], ...this.recorder(record)], false);
+    return this.finish([UNDO_WORK, ...this.recorder(record)], false);
+  }
+
+  undo(): void {
+    this.transaction.undo(UNDO_WORK);
   }
 
   release(): Promise<void> {
