@@ -55,6 +55,16 @@ describe.each(PLATFORMS)('on %s', (platform) => {
   });
 });
 
+test('a user with neither id nor sub: the log names its members, and not their values', async () => {
+  const passport = {
+    canActivate: (context) => !!(context.switchToHttp().getRequest().user = { userId: 'secret' }),
+  };
+  const t = await oneApp({ setUp: (app) => app.useGlobalGuards(passport) });
+  expect((await t.post('/run')).json.code).toBe('idempotency_client_missing');
+  expect(logs.join()).toContain('neither id nor sub, only userId');
+  expect(logs.join()).not.toContain('secret');
+});
+
 // A pooler keeps its own connection open, which is why it forbids session state.
 (process.env.TEST_PGBOUNCER ? describe.skip : describe)("the session's state", () => {
   test('a lock that an aborted transaction could not free does not stay in the pool', async () => {

@@ -127,8 +127,7 @@ describe('a set-up that cannot be protected stops start-up', () => {
   });
 
   test('the module twice', async () => {
-    await expect(oneApp({ imports: [IdempotencyModule.forRoot({ waitMs: 1 })] })).rejects.toThrow(
-      'once',
-    );
+    const imports = [IdempotencyModule.forRoot(), IdempotencyModule.forRoot({ waitMs: 1 })];
+    await expect(start({ imports })).rejects.toThrow('once');
   });
 });

@@ -55,8 +55,10 @@ test('a decorated route documents the header, the replay and the three refusals'
   ]);
   expect(Object.keys(responses)).toEqual(['201', '400', '409', '422']);
   expect(Object.keys(responses[201].headers)).toEqual(['Idempotent-Replayed']);
-  const { schema } = responses[422].content['application/problem+json'];
+  expect(Object.keys(responses[409].headers)).toEqual(['Retry-After']);
+  const { schema, example } = responses[422].content['application/problem+json'];
   expect(schema.properties.code.enum).toEqual(['idempotency_key_reused']);
+  expect(example).toMatchObject({ status: 422, code: 'idempotency_key_reused' });
 });
 
 test('on a controller, each changing route keeps its status, and GET is untouched', async () => {

@@ -101,6 +101,7 @@ describe('the table', () => {
       synchronize: true,
     }).initialize();
     await admin.runMigrations();
+    await expect(oneApp(restricted)).rejects.toThrow('GRANT SELECT, INSERT, UPDATE, DELETE ON');
     await admin.query(`GRANT SELECT, INSERT, UPDATE, DELETE ON charges, idempotency_keys TO ${url.username};
                        GRANT USAGE ON charges_id_seq TO ${url.username}`);
     const t = await oneApp(restricted);

@@ -41,6 +41,11 @@ test('the printed curl line pays once; Ctrl-C stops everything; the data survive
   await expect(queryOnce(databaseUrl.replace(/:\w+@/, ':wrong@'), 'SELECT 1')).rejects.toThrow(
     'password',
   );
+  await expect(node([MAIN], { DATA_DIR: join(folder, 'postgres') })).rejects.toThrow(
+    'Already running',
+  );
+  const samePort = { DATABASE_URL: databaseUrl, PORT: new URL(sample.origin).port };
+  await expect(node([MAIN], samePort)).rejects.toThrow('Set PORT');
   sample.server.signal('SIGINT');
   expect(await sample.server.stop('SIGINT')).toBe(0);
   await expect(queryOnce(databaseUrl, 'SELECT 1')).rejects.toThrow('ECONNREFUSED');

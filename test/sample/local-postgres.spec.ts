@@ -11,7 +11,7 @@ test('data in a folder that only its owner can enter survives a crash and a stop
   const dataDir = join(closedFolder, 'data');
   const first = await LocalPostgres.start({ dataDir });
   await queryOnce(first.url, 'CREATE TABLE kept AS SELECT 1 AS n');
-  await expect(LocalPostgres.start({ dataDir })).rejects.toThrow('already exists');
+  await expect(LocalPostgres.start({ dataDir })).rejects.toThrow('Already running');
   await first.crash();
   await first.stop();
 

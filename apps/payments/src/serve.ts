@@ -20,7 +20,10 @@ export async function serve(root: DynamicModule, config: Config): Promise<INestA
     .addBearerAuth({ type: 'http', bearerFormat: 'API key' })
     .build();
   SwaggerModule.setup('docs', app, () => SwaggerModule.createDocument(app, api));
-  await app.listen(config.port, config.host);
+  await app.listen(config.port, config.host).catch(async (cause: Error) => {
+    await app.close();
+    throw new Error(`Cannot listen: ${cause.message}. Set PORT to another port.`, { cause });
+  });
   return app;
 }
 

@@ -83,3 +83,8 @@ export function messageOf(error: unknown): string {
 export function unavailable(what: string, cause: unknown): IdempotencyException {
   return new IdempotencyException('idempotency_unavailable', `${what}: ${messageOf(cause)}`, cause);
 }
+
+export function tooLarge(maxResponseBytes: number): IdempotencyException {
+  const reason = `The answer is larger than maxResponseBytes (${maxResponseBytes} bytes).`;
+  return new IdempotencyException('idempotency_response_too_large', reason);
+}

@@ -14,12 +14,13 @@ import {
 import { logger } from './core/log.js';
 import { runOnce } from './core/run-once.js';
 import type { FoundKey, RecordId } from './core/store.js';
+import { validated } from './core/validated.js';
 import {
   type IdempotencyModuleOptions,
   type LimitOptions,
   MODULE_OPTIONS,
 } from './idempotency.options.js';
-import { LIMIT_RULES, limitsOf, validated } from './setup/validate-options.js';
+import { LIMIT_RULES, limitsOf } from './setup/validate-options.js';
 
 /** A key within a client's scope, which HTTP requests share, or a consumer's, which they cannot. */
 export type KeyAddress = { key: Key } & (

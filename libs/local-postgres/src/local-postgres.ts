@@ -100,9 +100,13 @@ export class LocalPostgres {
         abortSignal: 'SIGQUIT',
       },
     );
-    await this.server.ready(async () => {
+    const probe = async (): Promise<void> => {
       const [row] = await queryOnce<{ cluster_name: string }>(this.url, 'SHOW cluster_name');
       if (row.cluster_name !== this.name) throw new Error(`Port ${this.port} is in use`);
+    };
+    await this.server.ready(probe).catch((cause: Error) => {
+      if (!cause.message.includes('"postmaster.pid" already exists')) throw cause;
+      throw new Error(`Already running: another process uses ${this.cluster}.`, { cause });
     });
   }
 

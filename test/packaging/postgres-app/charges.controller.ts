@@ -8,7 +8,7 @@ import {
   UploadedFile,
   UseInterceptors,
 } from '@nestjs/common';
-import { MessagePattern, Payload } from '@nestjs/microservices';
+import { MessagePattern, Payload, Transport } from '@nestjs/microservices';
 import { FileInterceptor } from '@nestjs/platform-express';
 import { InjectRepository } from '@nestjs/typeorm';
 import { Idempotent } from 'nestjs-idempotency-keys';
@@ -73,7 +73,7 @@ export class ChargesController {
     return this.charges.save({ amount: receipt.size });
   }
 
-  @MessagePattern('charge')
+  @MessagePattern('charge', Transport.TCP)
   @Idempotent({ key: (context) => context.switchToRpc().getData().id })
   async consume(@Payload() { amount }: { amount: number }) {
     const charge = await this.charges.save({ amount });

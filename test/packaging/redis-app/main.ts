@@ -1,6 +1,6 @@
 import { Controller, Module, Post } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
-import { Redis } from 'ioredis';
+import Redis from 'ioredis';
 import { IdempotencyModule, Idempotent } from 'nestjs-idempotency-keys';
 import { RedisStore } from 'nestjs-idempotency-keys/redis';
 

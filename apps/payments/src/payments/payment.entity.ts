@@ -4,7 +4,7 @@ import { Check, Column, Entity, ForeignKey, Unique } from 'typeorm';
 import { Resource } from '../database/resource.entity.js';
 import { Merchant } from '../merchants/merchant.entity.js';
 
-const STATUSES = ['declined', 'succeeded', 'settled'] as const;
+const STATUSES = ['succeeded', 'declined', 'settled'] as const;
 
 @Entity('payments')
 @Unique('payments_charge', ['chargeId'])
@@ -15,7 +15,7 @@ export class Payment extends Resource {
   @ForeignKey(() => Merchant, { name: 'payments_merchant' })
   merchantId!: string;
 
-  @ApiProperty({ description: 'In minor units' })
+  @ApiProperty({ description: 'In minor units', example: 1999 })
   @Column('integer')
   amount!: number;
 
@@ -23,7 +23,7 @@ export class Payment extends Resource {
   @Column('integer')
   refunded!: number;
 
-  @ApiProperty()
+  @ApiProperty({ example: 'USD' })
   @Column('text')
   currency!: string;
 

@@ -8,7 +8,7 @@ import {
   Res,
   UseGuards,
 } from '@nestjs/common';
-import { ApiBearerAuth, ApiResponse } from '@nestjs/swagger';
+import { ApiBearerAuth, ApiOperation, ApiResponse } from '@nestjs/swagger';
 import type { Response } from 'express';
 import { IdempotencyService, Idempotent } from 'nestjs-idempotency-keys';
 import { ApiKeyGuard, MerchantId } from '../merchants/api-key.guard.js';
@@ -29,6 +29,7 @@ export class PaymentsController {
 
   @Post()
   @Idempotent()
+  @ApiOperation({ summary: 'Charge a card' })
   @ApiResponse({ status: 201, type: Payment, description: 'The card was charged' })
   @ApiResponse({ status: 402, type: Payment, description: 'The card was declined' })
   @ApiResponse({
@@ -48,6 +49,7 @@ export class PaymentsController {
   }
 
   @Get(':id')
+  @ApiOperation({ summary: 'Look a payment up' })
   @ApiResponse({ status: 200, type: Payment })
   get(@MerchantId() merchantId: string, @Param('id', ParseUUIDPipe) id: string): Promise<Payment> {
     return this.payments.get({ id, merchantId });

@@ -1,5 +1,5 @@
 import { Controller, Param, ParseUUIDPipe, Post, UseGuards } from '@nestjs/common';
-import { ApiBearerAuth, ApiResponse } from '@nestjs/swagger';
+import { ApiBearerAuth, ApiOperation, ApiResponse } from '@nestjs/swagger';
 import { IdempotencyService, Idempotent } from 'nestjs-idempotency-keys';
 import { ApiKeyGuard, MerchantId } from '../merchants/api-key.guard.js';
 import { PROCESSOR_CALL } from '../processor/processor.module.js';
@@ -19,6 +19,7 @@ export class RefundsController {
 
   @Post()
   @Idempotent()
+  @ApiOperation({ summary: 'Refund all or part of a payment' })
   @ApiResponse({ status: 201, type: Refund, description: 'The amount was refunded' })
   create(
     @MerchantId() merchantId: string,

@@ -7,7 +7,7 @@ import {
   UseGuards,
   ValidationPipe,
 } from '@nestjs/common';
-import { ApiHeader } from '@nestjs/swagger';
+import { ApiHeader, ApiOperation } from '@nestjs/swagger';
 import { Idempotent, webhook } from 'nestjs-idempotency-keys';
 import { PaymentsService } from '../payments/payments.service.js';
 import { ProcessorEvent } from './processor-event.dto.js';
@@ -28,6 +28,7 @@ export class WebhooksController {
       eventId: (context) => context.switchToHttp().getRequest<{ body: ProcessorEvent }>().body.id,
     }),
   )
+  @ApiOperation({ summary: "Take the processor's signed events" })
   @ApiHeader({ name: SIGNATURE_HEADER, required: true })
   async receive(@Body(ValidationPipe) event: ProcessorEvent): Promise<void> {
     if (event.type === 'charge.settled') await this.payments.settle(event.chargeId);

@@ -1,4 +1,5 @@
 import { isDeepStrictEqual } from 'node:util';
+import { HttpException } from '@nestjs/common';
 import { IdempotencyException, unavailable } from '../idempotency.exception.js';
 import { deferred, ignore } from './async.js';
 import type { Engine } from './engine.js';
@@ -142,6 +143,13 @@ export class Execution {
   isTransient(error: unknown): boolean {
     if (error instanceof IdempotencyException && error.retryable) return true;
     return this.claim?.isTransient?.(error) ?? false;
+  }
+
+  /** Turns a deadlock or a lost connection into "try again", unless the app chose its own 4xx. */
+  explain(error: unknown): unknown {
+    const isDeliberate = error instanceof HttpException && error.getStatus() < 500;
+    if (isDeliberate || (error instanceof IdempotencyException && error.retryable)) return error;
+    return this.isTransient(error) ? unavailable('The work can be retried', error) : error;
   }
 
   afterCommit(callback: () => unknown): void {

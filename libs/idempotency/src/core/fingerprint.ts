@@ -2,7 +2,7 @@ import { createHash } from 'node:crypto';
 import { types } from 'node:util';
 import { IdempotencyException } from '../idempotency.exception.js';
 
-export const MAX_DEPTH = 100;
+const MAX_DEPTH = 100;
 
 /**
  * Hashes a list of values. Part of the stored format: the text is JSON with sorted members, plus

@@ -2,6 +2,7 @@ import { createHash } from 'node:crypto';
 import { IdempotencyException } from '../idempotency.exception.js';
 import type { RecordId } from './store.js';
 
+export const KEY_HEADER = 'Idempotency-Key';
 export const MAX_ID_LENGTH = 255;
 
 export type IdPart = string | number | bigint;
@@ -24,14 +25,18 @@ export function isScopeName(value: unknown): value is IdPart {
   return isIdPart(value) && isStorable(String(value));
 }
 
+export function noClient(why: string): IdempotencyException {
+  return new IdempotencyException(
+    'idempotency_client_missing',
+    `No client identity: ${why}. Name the client yourself: IdempotencyModule.forRoot(` +
+      '{ clientId: (context) => context.switchToHttp().getRequest().user.accountId }). ' +
+      "With no accounts, clientId: 'public' lets anyone who knows a key replay its answer.",
+  );
+}
+
 function scopeName(value: unknown): string {
   if (isScopeName(value)) return String(value);
-  throw new IdempotencyException(
-    'idempotency_client_missing',
-    `No client identity: expected an integer or text of 1 to ${MAX_ID_LENGTH} characters. ` +
-      'Have a guard set request.user.id, or name the client yourself: IdempotencyModule.forRoot(' +
-      '{ clientId: (context) => context.switchToHttp().getRequest().merchant.id })',
-  );
+  throw noClient(`expected an integer or text of 1 to ${MAX_ID_LENGTH} characters`);
 }
 
 /** Ids stand as they are, for psql's sake, except those that could pass for a consumer. */

@@ -1,5 +1,4 @@
-import { HttpException } from '@nestjs/common';
-import { IdempotencyException, unavailable } from '../idempotency.exception.js';
+import { tooLarge } from '../idempotency.exception.js';
 import type { Execution } from './execution.js';
 import type { RecordId } from './store.js';
 
@@ -13,20 +12,8 @@ export interface Job<T> {
   work(): Promise<T>;
 }
 
-export type Ran<T> =
+type Ran<T> =
   { replayed: false; value: T; json: string } | { replayed: true; value?: never; json: string };
-
-export function tooLarge(maxResponseBytes: number): IdempotencyException {
-  const reason = `The answer is larger than maxResponseBytes (${maxResponseBytes} bytes).`;
-  return new IdempotencyException('idempotency_response_too_large', reason);
-}
-
-/** Turns a deadlock or a lost connection into "try again", unless the app chose its own 4xx. */
-export function explained(execution: Execution, error: unknown): unknown {
-  const isDeliberate = error instanceof HttpException && error.getStatus() < 500;
-  if (isDeliberate || (error instanceof IdempotencyException && error.retryable)) return error;
-  return execution.isTransient(error) ? unavailable('The work can be retried', error) : error;
-}
 
 /** Claim, run and record, for work whose answer is a JSON value. A failure is never stored. */
 export async function runOnce<T>(execution: Execution, job: Job<T>): Promise<Ran<T>> {
@@ -44,7 +31,7 @@ export async function runOnce<T>(execution: Execution, job: Job<T>): Promise<Ran
     await execution.commit({ fingerprint, answer: { status: 200, headers: {}, body } });
     return { replayed: false, value, json };
   } catch (cause) {
-    const error = explained(execution, cause);
+    const error = execution.explain(cause);
     // Work that returned has had its effects, which a store without transactions cannot undo.
     await execution.fail(error, undefined, execution.handler === 'returned');
     throw error;

@@ -1,10 +1,9 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { finished, type Readable } from 'node:stream';
 import { ignore } from '../core/async.js';
-import { tooLarge } from '../core/run-once.js';
 import { leaveScopes } from '../core/scope.js';
 import type { AnswerHeaders } from '../core/store.js';
-import { IdempotencyException, messageOf } from '../idempotency.exception.js';
+import { IdempotencyException, messageOf, tooLarge } from '../idempotency.exception.js';
 import { hideHangUp } from './hang-up.js';
 
 export interface HttpAnswer {

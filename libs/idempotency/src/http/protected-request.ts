@@ -6,7 +6,6 @@ import type { Engine } from '../core/engine.js';
 import { Execution } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
 import { logError } from '../core/log.js';
-import { explained } from '../core/run-once.js';
 import { leaveScopes } from '../core/scope.js';
 import type { NewRecord } from '../core/store.js';
 import { IdempotencyException, messageOf } from '../idempotency.exception.js';
@@ -138,11 +137,10 @@ export class ProtectedRequest implements EdgeListener {
     if (!record) return true;
 
     const { status, headers, body } = execution.replay(record, this.fingerprint);
-    const replayed = { [REPLAYED_HEADER.toLowerCase()]: 'true' };
     this.sendInstead({
       status,
       body,
-      headers: { ...this.ambientHeaders, ...headers, ...replayed },
+      headers: { ...this.ambientHeaders, ...headers, [REPLAYED_HEADER]: 'true' },
     });
     return false;
   }
@@ -161,7 +159,7 @@ export class ProtectedRequest implements EdgeListener {
         logError(`${this.route.label} failed after it had answered`, thrown);
       return void this.left.promise.then(() => this.onResult(undefined));
     }
-    const error = explained(this.execution, thrown);
+    const error = this.execution.explain(thrown);
     if (error instanceof IdempotencyException) return this.refuse(error);
     this.edge.discardBody();
     this.throwToNest(error);

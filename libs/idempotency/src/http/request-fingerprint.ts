@@ -5,6 +5,7 @@ import type { IncomingMessage } from 'node:http';
 import { unescape } from 'node:querystring';
 import { pipeline } from 'node:stream/promises';
 import { fingerprintOf, unreadable } from '../core/fingerprint.js';
+import { IdempotencyException } from '../idempotency.exception.js';
 import { type HttpRequest, rawRequest, type UploadedFile } from './request.js';
 
 function announcesBody(raw: IncomingMessage): boolean {
@@ -62,7 +63,8 @@ function visibleBody(request: HttpRequest, hasFiles: boolean): unknown {
 }
 
 function unparsed(): Error {
-  return unreadable('a body that no parser has made visible for its Content-Type');
+  const reason = 'This endpoint does not read a body of this type. Check Content-Type.';
+  return new IdempotencyException('idempotency_body_unreadable', reason);
 }
 
 function uploadsOf({ file, files }: HttpRequest): UploadedFile[] {

@@ -1,5 +1,12 @@
 import type { ExecutionContext } from '@nestjs/common';
-import { clientScope, consumerScope, invalidKey, isAbsent, keyText } from '../core/identity.js';
+import {
+  clientScope,
+  consumerScope,
+  invalidKey,
+  isAbsent,
+  keyText,
+  noClient,
+} from '../core/identity.js';
 import type { RecordId } from '../core/store.js';
 import { IdempotencyException } from '../idempotency.exception.js';
 import { readKeyHeader } from './key-header.js';
@@ -29,5 +36,13 @@ export async function identifyRequest(
   if (consumer !== undefined) return { clientId: consumerScope(consumer), key };
   if (typeof clientId === 'function')
     return { clientId: clientScope(await clientId(context)), key };
-  return { clientId: clientScope(clientId ?? request.user?.id ?? request.user?.sub), key };
+  return { clientId: clientScope(clientId ?? userId(request)), key };
+}
+
+function userId({ user }: HttpRequest): unknown {
+  const id = user?.id ?? user?.sub;
+  if (!isAbsent(id)) return id;
+  if (!user) throw noClient('no guard has set request.user');
+  const members = typeof user === 'object' ? Object.keys(user).join(', ') : '';
+  throw noClient(`request.user has neither id nor sub${members && `, only ${members}`}`);
 }

@@ -1,5 +1,6 @@
 import { RequestMethod } from '@nestjs/common';
 import type { Limits } from '../core/execution.js';
+import { KEY_HEADER } from '../core/identity.js';
 import type { IdempotentOptions, SharedOptions } from '../idempotency.options.js';
 import type { Handler } from '../setup/find-handlers.js';
 import { metadata, NEST } from '../setup/metadata.js';
@@ -27,7 +28,7 @@ export function isSafeMethod(method: string): boolean {
 export function describeRoute(handler: Handler, defaults: SharedOptions): Route {
   const { controller, name, label, method } = handler;
   const merged: IdempotentOptions = { ...defaults, ...handler.options };
-  const options = { key: 'Idempotency-Key', required: true, ...merged };
+  const options = { key: KEY_HEADER, required: true, ...merged };
   const parameters = Object.keys(metadata<object>(NEST.routeArguments, controller, name) ?? {});
   const takesResponse = parameters.some((parameter) => RESPONSE_PARAMETER.test(parameter));
   const headers = metadata<{ name: string }[]>(NEST.headers, method) ?? [];

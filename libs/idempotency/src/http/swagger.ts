@@ -1,5 +1,5 @@
 import { MAX_ID_LENGTH } from '../core/identity.js';
-import type { IdempotencyErrorCode } from '../idempotency.exception.js';
+import { type IdempotencyErrorCode, IdempotencyException } from '../idempotency.exception.js';
 import type { Handler } from '../setup/find-handlers.js';
 import { metadata } from '../setup/metadata.js';
 import type { Route } from './route.js';
@@ -51,16 +51,22 @@ const REPLAYED = {
   schema: { type: 'string', enum: ['true'] },
 };
 
-function problemContent(status: string, codes: string[]): object {
+const RETRY_AFTER = {
+  description: 'Seconds until the same key is worth another try. Absent if no retry can help.',
+  schema: { type: 'integer' },
+};
+
+function problemContent(codes: IdempotencyErrorCode[]): object {
   const text = { type: 'string' };
   const properties = {
     type: text,
     title: text,
-    status: { type: 'integer', example: Number(status) },
+    status: { type: 'integer' },
     detail: text,
     code: { ...text, enum: codes },
   };
-  return { 'application/problem+json': { schema: { type: 'object', properties } } };
+  const example = new IdempotencyException(codes[0]).getResponse();
+  return { 'application/problem+json': { schema: { type: 'object', properties }, example } };
 }
 
 /** Adds to what the route declares, and overrides none of it. */
@@ -126,10 +132,11 @@ function withIdempotency(own: ApiResponses): ApiResponses {
   for (const [status, [meaning, ...codes]] of Object.entries(REFUSALS)) {
     const description = [own[status]?.description, meaning].filter(Boolean).join('\n\n');
     responses[status] = {
-      ...(own[status] ?? { content: problemContent(status, codes) }),
+      ...(own[status] ?? { content: problemContent(codes) }),
       description,
     };
   }
+  responses[409].headers = { 'Retry-After': RETRY_AFTER, ...responses[409].headers };
   return responses;
 }
 

@@ -3,7 +3,7 @@ import { from, lastValueFrom, mergeAll, type Observable, toArray } from 'rxjs';
 import type { Engine } from '../core/engine.js';
 import { Execution } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
-import { consumerScope, isAbsent, keyText } from '../core/identity.js';
+import { consumerScope, isAbsent, KEY_HEADER, keyText } from '../core/identity.js';
 import { type Identity, runOnce } from '../core/run-once.js';
 import { IdempotencyException } from '../idempotency.exception.js';
 import type { Consumer } from './consumer.js';
@@ -69,7 +69,7 @@ export class ProtectedMessage {
     let key: unknown;
     if (typeof options.key === 'function') key = await options.key(context);
     else if (options.key) key = headerOf(delivery, options.key);
-    else key = delivery.id?.() ?? headerOf(delivery, 'Idempotency-Key');
+    else key = delivery.id?.() ?? headerOf(delivery, KEY_HEADER);
     if (isAbsent(key) && options.required !== false) {
       const reason = 'The message has no id. Send one, or set "key" on @Idempotent().';
       throw new IdempotencyException('idempotency_key_missing', reason);

@@ -1,8 +1,8 @@
-import { inspect } from 'node:util';
 import { validateCronExpression } from 'cron';
 import type { Limits } from '../core/execution.js';
 import { isScopeName, MAX_ID_LENGTH } from '../core/identity.js';
 import { ISOLATION_LEVELS } from '../core/store.js';
+import { integer, type Rule, type Rules, validated } from '../core/validated.js';
 import type {
   IdempotencyModuleOptions,
   IdempotentOptions,
@@ -18,9 +18,6 @@ const MAX_WAIT_MS = 20 * DAY_MS;
 /** Postgres sends a body as text, and V8's strings end near 512 MiB. */
 const MAX_RESPONSE_BYTES = 256 * 2 ** 20;
 
-type Rule = [expected: string, accepts: (value: unknown) => boolean];
-type Rules<T> = Record<keyof T, Rule>;
-
 const isFunction = (value: unknown): boolean => typeof value === 'function';
 const isName = (value: unknown): boolean => typeof value === 'string' && isScopeName(value);
 const hasMethods = (value: unknown, ...names: string[]): boolean =>
@@ -28,11 +25,6 @@ const hasMethods = (value: unknown, ...names: string[]): boolean =>
 
 const A_FUNCTION: Rule = ['a function', isFunction];
 const A_NAME = `text of 1 to ${MAX_ID_LENGTH} characters`;
-
-export const integer = (min: number, max: number): Rule => [
-  `an integer from ${min} to ${max}`,
-  (value) => Number.isInteger(value) && (value as number) >= min && (value as number) <= max,
-];
 
 export const LIMIT_RULES: Rules<LimitOptions> = {
   ttlMs: integer(1, 36_500 * DAY_MS),
@@ -78,26 +70,6 @@ const MODULE_RULES: Rules<IdempotencyModuleOptions> = {
   ],
   onOutcome: A_FUNCTION,
 };
-
-/** Returns the options without their undefined members, so that they can be spread over others. */
-export function validated<T extends object>(where: string, options: T, rules: Rules<T>): T {
-  if (typeof options !== 'object' || options === null) {
-    throw new TypeError(`${where}: the options must be an object.`);
-  }
-  const given = Object.entries(options).filter(([, value]) => value !== undefined);
-  for (const [name, value] of given) {
-    if (!Object.hasOwn(rules, name)) {
-      const known = Object.keys(rules).join(', ');
-      throw new TypeError(`${where}: unknown option "${name}". The options are ${known}.`);
-    }
-    const [expected, accepts] = rules[name as keyof T];
-    if (accepts(value)) continue;
-    // Objects are not printed: a misplaced connection setting holds a password.
-    const shown = inspect(value, { depth: -1 });
-    throw new TypeError(`${where}: "${name}" must be ${expected}, not ${shown}.`);
-  }
-  return Object.fromEntries(given) as T;
-}
 
 function assertNotBoth<T>(where: string, options: T, a: keyof T & string, b: keyof T & string): T {
   if (options[a] && options[b]) throw new TypeError(`${where}: set "${a}" or "${b}", not both.`);

@@ -1,5 +1,5 @@
 import type { INestApplication } from '@nestjs/common';
-import { validated } from '../setup/validate-options.js';
+import { validated } from '../core/validated.js';
 import { type Baseline, type CheckName, CHECKS, describeReply } from './checks.js';
 import { engineOf } from './commit-hook.js';
 import { Loopback } from './loopback.js';

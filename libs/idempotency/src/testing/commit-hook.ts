@@ -5,6 +5,9 @@ import type { Claim, IdempotencyStore } from '../core/store.js';
 
 /** Not `app.get(Engine)`: where that finds nothing, Nest ends the process. */
 export function engineOf(app: INestApplication): Engine {
+  if (typeof (app as Partial<INestApplication>)?.getHttpServer !== 'function') {
+    throw new TypeError('checkIdempotency() takes the Nest app itself, not its HTTP server.');
+  }
   for (const module of app.get(ModulesContainer).values()) {
     const engine = module.providers.get(Engine)?.instance;
     if (engine) return engine as Engine;

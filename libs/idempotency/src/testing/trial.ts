@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { inspect } from 'node:util';
 import type { Engine } from '../core/engine.js';
+import { KEY_HEADER } from '../core/identity.js';
 import type { Claim } from '../core/store.js';
 import { withCommitHook } from './commit-hook.js';
 import type { CheckedRequest, Loopback, Reply } from './loopback.js';
@@ -47,7 +48,7 @@ export class Trial {
   }
 
   send(changes: Partial<CheckedRequest> = {}): Promise<Reply> {
-    const { keyHeader = 'Idempotency-Key' } = this.subject;
+    const { keyHeader = KEY_HEADER } = this.subject;
     const layers = [this.request.headers, changes.headers, { [keyHeader]: this.key }];
     const entries = layers.flatMap((layer) => [...new Headers(layer)]);
     return this.loopback.send({

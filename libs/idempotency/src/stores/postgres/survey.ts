@@ -24,6 +24,7 @@ export async function survey(dataSource: DataSource): Promise<Survey> {
   try {
     const name = tableName(dataSource.options);
     const table = (await findTable(query, name)) ?? (await createTable(query, name));
+    await assertRights(query, table);
     const [{ level, role }] = await query(
       `SELECT upper(current_setting('default_transaction_isolation')) AS level,
          current_setting('role') AS role`,
@@ -57,6 +58,18 @@ async function findTable(query: Query, name: string): Promise<string | undefined
     `${table} exists, but is not a logged table with the primary key (client_id, key) and the ` +
       `columns ${COLUMNS.replaceAll(' ', ', ')}. Rename it, and the module will create its own.`,
   );
+}
+
+/** Without them every request would get a 503 that no retry can mend. Pruning locks rows. */
+async function assertRights(query: Query, table: string): Promise<void> {
+  const [{ missing, name }] = await query(
+    `SELECT string_agg(needed, ', ') AS missing, current_user AS name
+     FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS needed
+     WHERE NOT has_table_privilege($1, needed)`,
+    [table],
+  );
+  if (!missing) return;
+  throw new Error(`The app lacks rights. Run: GRANT ${missing} ON ${table} TO ${quoted(name)}`);
 }
 
 async function createTable(query: Query, name: string): Promise<string> {

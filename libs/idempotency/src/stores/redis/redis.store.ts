@@ -9,7 +9,7 @@ import type {
   NewRecord,
   RecordId,
 } from '../../core/store.js';
-import { integer, validated } from '../../setup/validate-options.js';
+import { integer, validated } from '../../core/validated.js';
 import { decodeRecord, encodeRecord, redisKey } from './record-format.js';
 import { defineScripts, type RedisClient, type Scripts } from './scripts.js';
 
