@@ -1,9 +1,9 @@
 import { parseArgs } from 'node:util';
 
 const FULL = {
-  rounds: 7,
+  rounds: 15,
   turnMs: 1_000,
-  warmUpMs: 4_000,
+  warmUpMs: 10_000,
   storedKeys: 5_000_000,
   expiredKeys: 1_000_000,
   sizedKeys: 10_000,

@@ -21,7 +21,13 @@ export const LATE = Symbol('late');
 export function within<T>(ms: number, promise: Promise<T>): Promise<T | typeof LATE> {
   return new Promise((resolve, reject) => {
     const timer = setTimeout(resolve, ms, LATE);
-    promise.then(resolve, reject).then(() => clearTimeout(timer), ignore);
+    const andStop =
+      <V>(settle: (value: V) => void) =>
+      (value: V): void => {
+        clearTimeout(timer);
+        settle(value);
+      };
+    promise.then(andStop(resolve), andStop(reject));
   });
 }
 

@@ -1,4 +1,4 @@
-import { createHash } from 'node:crypto';
+import { hash } from 'node:crypto';
 import { types } from 'node:util';
 import { IdempotencyException } from '../idempotency.exception.js';
 
@@ -9,7 +9,7 @@ const MAX_DEPTH = 100;
  * tagged forms for what JSON would blur (bytes, `undefined`, `Infinity`, bigints, maps and sets).
  */
 export function fingerprintOf(...values: unknown[]): Buffer {
-  return createHash('sha256').update(canonicalList(values, 0)).digest();
+  return hash('sha256', canonicalList(values, 0), 'buffer');
 }
 
 function canonical(value: unknown, depth: number): string {
@@ -43,7 +43,7 @@ function canonicalObject(value: object, depth: number): string {
   if (Array.isArray(value)) return canonicalList(value, depth);
   if (ArrayBuffer.isView(value) || types.isAnyArrayBuffer(value)) {
     const bytes = (ArrayBuffer.isView(value) ? value : Buffer.from(value)) as Uint8Array;
-    return `bytes(${createHash('sha256').update(bytes).digest('hex')})`;
+    return `bytes(${hash('sha256', bytes)})`;
   }
   const members = value as Record<string, unknown>;
   if (typeof members.toJSON === 'function') {

@@ -1,4 +1,4 @@
-import { createHash } from 'node:crypto';
+import { hash } from 'node:crypto';
 import { IdempotencyException } from '../idempotency.exception.js';
 import type { RecordId } from './store.js';
 
@@ -75,7 +75,5 @@ export function idText({ clientId, key }: RecordId): string {
 
 /** Part of the stored format: a retry on the next release must send the same key downstream. */
 export function derivedKey(id: RecordId, name: string): string {
-  return createHash('sha256')
-    .update(JSON.stringify(['derive', id.clientId, id.key, name]))
-    .digest('hex');
+  return hash('sha256', JSON.stringify(['derive', id.clientId, id.key, name]));
 }

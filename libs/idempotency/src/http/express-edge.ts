@@ -1,6 +1,19 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { Edge, type EdgeListener } from './edge.js';
 
+/**
+ * Express swaps the prototypes of its requests and responses, after which V8 builds a new hidden
+ * class for each member added to each of them. Deleting a member that is not the last makes the
+ * object a plain hash table, which is much faster here.
+ */
+function asHashTable<T extends object>(object: T): T {
+  const members = object as { idempotencyA?: true; idempotencyB?: true };
+  members.idempotencyA = members.idempotencyB = true;
+  delete members.idempotencyB;
+  delete members.idempotencyA;
+  return object;
+}
+
 export class ExpressEdge extends Edge {
   constructor(
     response: ServerResponse,
@@ -8,7 +21,7 @@ export class ExpressEdge extends Edge {
     maxBytes: number,
     listener: EdgeListener,
   ) {
-    super(response, maxBytes, listener);
+    super(asHashTable(response), maxBytes, listener);
   }
 
   getHeaders(): OutgoingHttpHeaders {

@@ -3,7 +3,10 @@ import type { AbstractHttpAdapter } from '@nestjs/core';
 import { Edge, type EdgeListener, type HttpAnswer } from './edge.js';
 import { isStream, isWebResponse } from './streamed-answer.js';
 
+const EDGE = Symbol('edge');
+
 export interface FastifyReply {
+  [EDGE]?: FastifyEdge;
   raw: ServerResponse;
   sent: boolean;
   getHeaders(): OutgoingHttpHeaders;
@@ -15,7 +18,6 @@ export interface FastifyReply {
 type Proceed = (error: null, payload: unknown) => void;
 type OnSend = (request: unknown, reply: FastifyReply, payload: unknown, proceed: Proceed) => void;
 
-const edges = new WeakMap<FastifyReply, FastifyEdge>();
 const hooked = new WeakSet<object>();
 
 /** Adds the `onSend` hook, once for each Fastify instance. Does nothing on other platforms. */
@@ -24,7 +26,7 @@ export function holdFastifyAnswers(adapter: AbstractHttpAdapter | undefined): vo
   hooked.add(adapter);
   const fastify = adapter.getInstance<{ addHook(name: 'onSend', hook: OnSend): void }>();
   fastify.addHook('onSend', (_request, reply, payload, proceed) => {
-    const edge = edges.get(reply);
+    const edge = reply[EDGE];
     if (edge) edge.onSend(payload, proceed);
     else proceed(null, payload);
   });
@@ -42,7 +44,7 @@ export class FastifyEdge extends Edge {
     listener: EdgeListener,
   ) {
     super(reply.raw, maxBytes, listener);
-    edges.set(reply, this);
+    reply[EDGE] = this;
   }
 
   getHeaders(): OutgoingHttpHeaders {

@@ -30,10 +30,12 @@ interface Protection {
 
 type Protect = (context: ExecutionContext) => Protection | undefined;
 
-const protections = new WeakMap<ExecutionContext, Protection>();
+// Not a WeakMap: one whose values refer to their keys makes every garbage collection slower.
+const PROTECTION = Symbol('protection');
+type Context = ExecutionContext & { [PROTECTION]?: Protection };
 
 const lastInterceptor: NestInterceptor = {
-  intercept: (context, next) => protections.get(context)?.last(next) ?? next.handle(),
+  intercept: (context: Context, next) => context[PROTECTION]?.last(next) ?? next.handle(),
 };
 
 /** Wires the decorated handlers of one app, before Nest builds its routes and listeners. */
@@ -77,12 +79,12 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
   }
 
   /** Runs at up to three places in a chain, and acts at the first. */
-  intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
+  intercept(context: Context, next: CallHandler): Observable<unknown> {
     const ofController = this.byController.get(context.getClass());
-    if (!ofController || protections.has(context)) return next.handle();
+    if (!ofController || context[PROTECTION]) return next.handle();
     const protection = ofController.get(metadata(WATCHED, context.getHandler()))?.(context);
     if (!protection) return next.handle();
-    protections.set(context, protection);
+    context[PROTECTION] = protection;
     return protection.first(next);
   }
 

@@ -1,5 +1,6 @@
 import type { Writable } from 'node:stream';
-import type { PgClient } from './pg.js';
+import { type PgClient, pgError } from './pg.js';
+import { PreparedStatements } from './prepared.js';
 
 export type Statement = readonly [text: string, ...values: (string | Buffer)[]];
 
@@ -13,15 +14,16 @@ export interface Reply {
 
 interface Wire {
   stream: Writable;
-  parse(message: { text: string }): void;
-  bind(message: { values: unknown[] }): void;
+  close(message: { type: 'S'; name: string }): void;
+  parse(message: { name: string; text: string }): void;
+  bind(message: { statement: string; values: unknown[] }): void;
   execute(message: object): void;
   sync(): void;
 }
 
 /**
  * Several statements in one round trip, with bind parameters, through the interface that pg offers
- * to pg-cursor. Statements are unnamed, so any PgBouncer passes them. An error skips the rest.
+ * to pg-cursor. An error skips the rest.
  */
 class Batch {
   private readonly replies: Reply[] = [];
@@ -29,6 +31,7 @@ class Batch {
 
   constructor(
     private readonly statements: Statement[],
+    private readonly prepared: PreparedStatements,
     /** pg and tracing libraries replace this member with wrappers of their own. */
     public callback: (error: Error | null, replies?: Reply[]) => void,
   ) {}
@@ -40,8 +43,10 @@ class Batch {
   submit(wire: Wire): void {
     wire.stream.cork();
     for (const [text, ...values] of this.statements) {
-      wire.parse({ text });
-      wire.bind({ values });
+      const [name, isNew] = this.prepared.nameOf(text);
+      if (isNew && name) wire.close({ type: 'S', name });
+      if (isNew) wire.parse({ name, text });
+      wire.bind({ statement: name, values });
       wire.execute({});
     }
     wire.sync();
@@ -59,20 +64,29 @@ class Batch {
   }
 
   handleError(error: Error): void {
+    this.prepared.batchEnded(pgError(error));
     this.callback(error);
   }
 
   handleReadyForQuery(): void {
+    this.prepared.batchEnded();
     this.callback(null, this.replies);
   }
 }
 
 export function sendBatch(client: PgClient, statements: Statement[]): Promise<Reply[]> {
   if (!client.connection || client.pipeline) return sendInTurn(client, statements);
-  return new Promise((resolve, reject) => {
-    void client.query(
-      new Batch(statements, (error, replies) => (error ? reject(error) : resolve(replies!))),
-    );
+  const prepared = PreparedStatements.of(client);
+  const send = (batch: Statement[]): Promise<Reply[]> =>
+    new Promise((resolve, reject) => {
+      const settle: Batch['callback'] = (error, replies) =>
+        error ? reject(error) : resolve(replies!);
+      void client.query(new Batch(batch, prepared, settle));
+    });
+  if (prepared.isDirect !== undefined) return send(statements);
+  return send([...statements, ['SELECT pg_backend_pid()']]).then((replies) => {
+    prepared.isDirect = replies.pop()!.row![0] === String(client.processID);
+    return replies;
   });
 }
 

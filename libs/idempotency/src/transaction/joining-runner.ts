@@ -96,12 +96,15 @@ export function joiningRunnerClass(
       }
     }
 
-    override async connect(): Promise<PgClient> {
-      if (this.ownFrame?.transaction.isOver) await this.resumeOnPool();
+    // Neither this nor `release` is async: undecorated routes would pay for the extra promises.
+    override connect(): Promise<PgClient> {
+      if (this.ownFrame?.transaction.isOver) return this.resumeOnPool().then(() => this.connect());
       const base = this.baseFrame();
       if (!base) return super.connect();
       const query = (query: unknown, values?: unknown): unknown => this.send(base, query, values);
-      return Object.create(base.transaction.lease.client, { query: { value: query } }) as PgClient;
+      const get = (client: PgClient, name: keyof PgClient): unknown =>
+        name === 'query' ? query : Reflect.get(client, name);
+      return Promise.resolve(new Proxy(base.transaction.lease.client, { get }));
     }
 
     override query(...args: Parameters<PostgresRunner['query']>): Promise<unknown> {
@@ -150,14 +153,12 @@ export function joiningRunnerClass(
         throw transaction.condemn(cannotRollBack('none was started'));
     }
 
-    override async release(): Promise<void> {
+    override release(): Promise<void> {
       this.savesIn?.savers.delete(this);
       const [forgotten] = this.frames;
-      if (forgotten?.state === 'open') {
-        forgotten.transaction.condemn(new Error('A query runner was released in mid-transaction.'));
-        await forgotten.transaction.rollBack(forgotten);
-      }
-      return super.release();
+      if (forgotten?.state !== 'open') return super.release();
+      forgotten.transaction.condemn(new Error('A query runner was released in mid-transaction.'));
+      return forgotten.transaction.rollBack(forgotten).then(() => super.release());
     }
 
     /** An SQL cursor: pg-query-stream would block the shared connection until its last row. */

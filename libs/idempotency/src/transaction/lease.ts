@@ -12,6 +12,8 @@ export class Lease {
   lost?: Error;
   /** The connection holds a setting or a lock that its next user must not inherit. */
   hasSessionState = false;
+  /** The last holder's transaction is still open. */
+  owesRollback = false;
   private returned = false;
   private unawaited?: Promise<void>;
   private readonly onError = (error: Error): void => {
@@ -30,7 +32,9 @@ export class Lease {
   send(statements: Statement[]): Promise<Reply[]> {
     if (this.unawaited) return this.unawaited.then(() => this.send(statements));
     if (this.returned) return Promise.reject(this.lost ?? new Error('The connection was returned'));
-    return sendBatch(this.client, statements);
+    if (!this.owesRollback) return sendBatch(this.client, statements);
+    this.owesRollback = false;
+    return sendBatch(this.client, [['ROLLBACK'], ...statements]).then((all) => all.slice(1));
   }
 
   /** Sends the statements once `ready` has resolved, and before any that are sent later. */

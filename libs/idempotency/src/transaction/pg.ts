@@ -6,6 +6,8 @@ export interface PgClient {
   /** Absent on pg-native. */
   connection?: unknown;
   pipeline?: boolean;
+  /** The server's process as it introduced itself. A pooler makes one up. */
+  processID?: number;
 }
 
 export interface PgError {
@@ -19,8 +21,8 @@ export function pgError(error: unknown): PgError {
   return (Object(error) as { driverError?: PgError }).driverError ?? (Object(error) as PgError);
 }
 
-/** Serialization failure, deadlock, connection failure, server shutdown, idle transaction ended. */
-const TRANSIENT_CODES = /^(40001|40P01|08...|57P0[123]|25P03)$/;
+/** Serialization failure, deadlock, lost connection, shutdown, idle timeout, discarded statement. */
+const TRANSIENT_CODES = /^(40001|40P01|08...|57P0[123]|25P03|26000)$/;
 
 export function isTransientPgError(error: unknown): boolean {
   const { code, severity } = pgError(error);

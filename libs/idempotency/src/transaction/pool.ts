@@ -1,12 +1,12 @@
 import type { DataSource } from 'typeorm';
-import { Activity, deferred, ignore, LATE, within } from '../core/async.js';
+import { Activity, ignore, LATE, within } from '../core/async.js';
 import { Lease } from './lease.js';
 import type { PgClient } from './pg.js';
 
 type Connection = [PgClient, (closeBecause?: Error) => void];
 
 interface PostgresDriver {
-  master: { options: { max: number; connectionTimeoutMillis?: number } };
+  master: { options: { max: number; connectionTimeoutMillis?: number }; waitingCount: number };
   obtainMasterConnection(): Promise<Connection>;
 }
 
@@ -17,7 +17,7 @@ export class Pool {
   private readonly connectTimeoutMs: number;
   private readonly leases = new Activity();
   private freePermits: number;
-  private readonly queue = new Set<() => void>();
+  private readonly queue = new Set<(passedOn?: Lease) => void>();
 
   constructor(dataSource: DataSource) {
     this.driver = dataSource.driver as unknown as PostgresDriver;
@@ -31,7 +31,10 @@ export class Pool {
   async leaseForClaim(patienceMs: number): Promise<Lease> {
     const start = performance.now();
     if (this.freePermits > 0) this.freePermits--;
-    else await this.waitForPermit(Math.min(patienceMs, this.connectTimeoutMs));
+    else {
+      const passedOn = await this.waitForPermit(Math.min(patienceMs, this.connectTimeoutMs));
+      if (passedOn) return passedOn;
+    }
     try {
       return await this.lease(patienceMs - (performance.now() - start), () => this.returnPermit());
     } catch (error) {
@@ -56,15 +59,34 @@ export class Pool {
     });
   }
 
+  /**
+   * Ends a claim's transaction that has nothing to keep. If another claim is waiting and no other
+   * route is, it gets the connection and sends the `ROLLBACK` along, which saves a round trip.
+   */
+  passOn(lease: Lease): void {
+    const [next] = this.queue;
+    if (!next || lease.lost || this.driver.master.waitingCount > 0) return void lease.rollBack();
+    this.queue.delete(next);
+    lease.owesRollback = true;
+    next(lease);
+  }
+
   idle(): Promise<void> {
     return this.leases.idle();
   }
 
-  private async waitForPermit(ms: number): Promise<void> {
-    const { promise, resolve } = deferred();
-    this.queue.add(resolve);
-    // A waiter that is no longer in the queue has been handed a permit, however late.
-    if ((await within(ms, promise)) === LATE && this.queue.delete(resolve)) throw noConnection();
+  private waitForPermit(ms: number): Promise<Lease | undefined> {
+    return new Promise((resolve, reject) => {
+      const timer = setTimeout(() => {
+        this.queue.delete(waiter);
+        reject(noConnection());
+      }, ms);
+      const waiter = (passedOn?: Lease): void => {
+        clearTimeout(timer);
+        resolve(passedOn);
+      };
+      this.queue.add(waiter);
+    });
   }
 
   private returnPermit(): void {

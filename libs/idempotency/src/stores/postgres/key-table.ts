@@ -14,10 +14,18 @@ export type Lookup = NewRecord | 'expired' | 'absent';
 
 /** Every statement on the key table. Users' text travels only in bind parameters. */
 export class KeyTable {
-  constructor(private readonly table: string) {}
+  // Built once: every request looks these texts up among the prepared statements.
+  private readonly lookUpSql: string;
+  private readonly insertSql: string;
+
+  constructor(private readonly table: string) {
+    this.lookUpSql = `SELECT ${RECORD} FROM ${table} WHERE ${THIS_KEY}`;
+    this.insertSql = `INSERT INTO ${table} (${COLUMNS})
+      VALUES ($1, $2, $3, $4, $5, $6, statement_timestamp(), statement_timestamp() + $7::interval)`;
+  }
 
   lookUp({ clientId, key }: RecordId): Statement {
-    return [`SELECT ${RECORD} FROM ${this.table} WHERE ${THIS_KEY}`, clientId, key];
+    return [this.lookUpSql, clientId, key];
   }
 
   lookUpWithTimes({ clientId, key }: RecordId): Statement {
@@ -46,8 +54,7 @@ export class KeyTable {
     ttlMs: number,
   ): Statement {
     return [
-      `INSERT INTO ${this.table} (${COLUMNS})
-       VALUES ($1, $2, $3, $4, $5, $6, statement_timestamp(), statement_timestamp() + $7::interval)`,
+      this.insertSql,
       clientId,
       key,
       fingerprint,

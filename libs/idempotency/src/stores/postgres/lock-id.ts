@@ -1,9 +1,9 @@
-import { createHash } from 'node:crypto';
+import { hash } from 'node:crypto';
 import type { RecordId } from '../../core/store.js';
 
 /** Part of the stored format: two releases side by side must take the same locks. */
 function lockId(...parts: string[]): string {
-  return createHash('sha256').update(JSON.stringify(parts)).digest().readBigInt64BE().toString();
+  return hash('sha256', JSON.stringify(parts), 'buffer').readBigInt64BE().toString();
 }
 
 /** A collision only makes one key wait for another; the primary key decides what is a duplicate. */

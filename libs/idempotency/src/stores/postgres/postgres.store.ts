@@ -14,10 +14,12 @@ import type { Frame } from '../../transaction/frame.js';
 import { runOutside } from '../../transaction/outside.js';
 import { pgError } from '../../transaction/pg.js';
 import { Pool } from '../../transaction/pool.js';
+import { STATEMENT_IS_GONE } from '../../transaction/prepared.js';
 import { RequestTransaction } from '../../transaction/request-transaction.js';
 import { inquire, type Recorder, type Send } from './inquiry.js';
 import { KeyTable, readStoredRecord } from './key-table.js';
 import { keyLock } from './lock-id.js';
+import { type LockStatement, lockStatement } from './lock-statement.js';
 import { SavepointClaim, TransactionClaim } from './postgres.claims.js';
 import { survey, type Survey } from './survey.js';
 
@@ -29,13 +31,11 @@ const PRUNE_REST_FACTOR = 4;
 
 const HOUSEKEEPING_PATIENCE_MS = 30_000;
 
-/** Postgres ends a frozen app's transaction this long after a live app would have. */
-const SERVER_TIMEOUT_MARGIN_MS = 1_000;
-
 export class PostgresStore implements IdempotencyStore {
   private readonly join: DataSourceJoin;
   private readonly pool: Pool;
   private readonly keys: KeyTable;
+  private readonly lock: LockStatement;
 
   private constructor(
     dataSource: DataSource,
@@ -44,6 +44,7 @@ export class PostgresStore implements IdempotencyStore {
     this.join = new DataSourceJoin(dataSource);
     this.pool = new Pool(dataSource);
     this.keys = new KeyTable(server.table);
+    this.lock = lockStatement(server.checksClient);
   }
 
   static async open(dataSource: DataSource): Promise<PostgresStore> {
@@ -99,7 +100,7 @@ export class PostgresStore implements IdempotencyStore {
       isWorking,
     });
 
-    const inquiry = { lock: this.lockWithTimeouts(id, timeoutMs), frame: transaction.root, send };
+    const inquiry = { lock: this.lock(id, timeoutMs), frame: transaction.root, send };
     try {
       const found = await inquire(this.keys, request, inquiry, [
         `BEGIN ISOLATION LEVEL ${isolationLevel}`,
@@ -117,12 +118,12 @@ export class PostgresStore implements IdempotencyStore {
         };
       }
       // The answer need not wait for this; shutdown does.
-      void lease.rollBack();
+      this.pool.passOn(lease);
       return found;
     } catch (error) {
       void lease.rollBack();
-      // The probe met a record that was committed after the snapshot. A new attempt will see it.
-      if (pgError(error).code !== '40001') throw error;
+      // With 40001, the probe met a record committed after the snapshot. A new attempt will see it.
+      if (!['40001', STATEMENT_IS_GONE].includes(pgError(error).code ?? '')) throw error;
       return this.claimAlone({ ...request, patienceMs: deadline - performance.now() });
     }
   }
@@ -147,17 +148,6 @@ export class PostgresStore implements IdempotencyStore {
       return found;
     };
     return transaction.inTurn(base, 'write', claim, () => this.claimAlone(request));
-  }
-
-  /** The settings make Postgres free the lock of an app that is frozen, cut off or killed. */
-  private lockWithTimeouts(id: RecordId | undefined, timeoutMs: number): Statement {
-    const inMidStatement = this.server.checksClient
-      ? `set_config('client_connection_check_interval', '1000', true)`
-      : `set_config('statement_timeout', $1, true)`;
-    const settings = `set_config('idle_in_transaction_session_timeout', $1, true), ${inMidStatement}`;
-    const serverTimeout = String(timeoutMs + SERVER_TIMEOUT_MARGIN_MS);
-    if (!id) return [`SELECT ${settings}`, serverTimeout];
-    return [`SELECT pg_try_advisory_xact_lock($2), ${settings}`, serverTimeout, keyLock(id)];
   }
 
   /** One statement on the primary, in a transaction of its own. */

@@ -2,6 +2,7 @@ import type { DataSource } from 'typeorm';
 import type { IsolationLevel } from '../../core/store.js';
 import { messageOf } from '../../idempotency.exception.js';
 import { SCHEMA_LOCK } from './lock-id.js';
+import { CHECK_CLIENT } from './lock-statement.js';
 import { createTableSql, quoted, TABLE, tableName } from './migration.js';
 
 export interface Survey {
@@ -29,9 +30,7 @@ export async function survey(dataSource: DataSource): Promise<Survey> {
       `SELECT upper(current_setting('default_transaction_isolation')) AS level,
          current_setting('role') AS role`,
     );
-    const checksClient = await query(
-      `SELECT set_config('client_connection_check_interval', '1000', true)`,
-    ).then(Boolean, () => false);
+    const checksClient = await query(`SELECT ${CHECK_CLIENT}`).then(Boolean, () => false);
     const configured = (dataSource.options as { isolationLevel?: IsolationLevel }).isolationLevel;
     return { table, role, isolationLevel: configured ?? (level as IsolationLevel), checksClient };
   } finally {

@@ -1,7 +1,11 @@
+import type { Writable } from 'node:stream';
+
 /** What is needed of an ioredis `Redis` or `Cluster`. */
 export interface RedisClient {
   readonly status: string;
   defineCommand(name: string, definition: { numberOfKeys: number; lua: string }): void;
+  /** The socket. A cluster has none. */
+  readonly stream?: Pick<Writable, 'cork' | 'uncork' | 'writableCorked'>;
 }
 
 /** Each script takes the Redis key first, and answers in bytes. */
@@ -69,12 +73,26 @@ const BODIES: Record<keyof Scripts, string> = {
     return redis.call('DEL', KEYS[1])`,
 };
 
+type Script = (...args: unknown[]) => unknown;
+
+/** One write to the socket for each turn of the event loop, where ioredis makes one for each command. */
+function gatherWrites({ stream }: RedisClient): void {
+  if (!stream || stream.writableCorked) return;
+  stream.cork();
+  setImmediate(() => stream.uncork());
+}
+
 /** ioredis sends a defined command by its hash, and loads it again if Redis has forgotten it. */
 export function defineScripts(client: RedisClient): Scripts {
   const scripts = Object.entries(BODIES).map(([name, body]) => {
     const command = `idempotency_${name}`;
     client.defineCommand(command, { numberOfKeys: 1, lua: PRELUDE + body });
-    return [name, (Reflect.get(client, `${command}Buffer`) as () => unknown).bind(client)];
+    const run = (Reflect.get(client, `${command}Buffer`) as Script).bind(client);
+    const batched: Script = (...args) => {
+      gatherWrites(client);
+      return run(...args);
+    };
+    return [name, batched];
   });
   return Object.fromEntries(scripts) as Scripts;
 }
