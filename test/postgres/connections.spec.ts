@@ -20,6 +20,19 @@ describe('the pool', () => {
     expect([answers.map((a) => a.status), await t.charges()]).toEqual([Array(10).fill(201), 10]);
   });
 
+  test('passes a connection from a replay to a waiting claim, with nothing left open or locked', async () => {
+    const t = await oneApp({ typeorm: { poolSize: 2 } });
+    await many(20, (i) => t.post('/run', { key: `old-${i}` }));
+    t.script.handler = () => t.locks();
+    const answers = await many(40, (i) =>
+      t.post('/run', { key: i % 2 ? newKey() : `old-${i / 2}` }),
+    );
+    expect(answers.filter((answer) => answer.replayed)).toHaveLength(20);
+    // Each new key's transaction held its own lock, and not the replay's before it.
+    expect(answers.filter((answer) => answer.text === '1')).toHaveLength(20);
+    await until(async () => (await t.locks()) + (await t.openTransactions()) === 0);
+  });
+
   test('keeps its last connection for other routes', async () => {
     const [t, held] = [await oneApp({ typeorm: { poolSize: 3 } }), gate()];
     t.script.handler = ({ charges, body }) => (body ? charges.save({}) : held.pass());

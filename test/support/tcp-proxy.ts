@@ -4,8 +4,6 @@ import { connect, createServer, type AddressInfo, type Socket } from 'node:net';
 /** `before`: Postgres never sees the COMMIT. `after`: it commits, and the client never hears. */
 export type CommitCut = 'before' | 'after';
 
-// The statement's text ends with a zero byte in a Query message and in a Parse message alike.
-const COMMIT = 'COMMIT\0';
 const COMMITTED = 'C\0\0\0\x0bCOMMIT\0';
 
 interface PlannedCut {
@@ -76,9 +74,10 @@ export class TcpProxy {
     this.closeTogether(client, server);
     this.closeTogether(server, client);
 
+    const sendsCommit = commitSpotter();
     let cut: PlannedCut | undefined;
     client.on('data', (bytes) => {
-      cut ??= this.takeCutFor(bytes);
+      if (sendsCommit(bytes)) cut ??= this.takeCutFor(bytes);
       if (cut?.when === 'before') client.destroy();
       else server.write(bytes);
     });
@@ -90,9 +89,7 @@ export class TcpProxy {
   }
 
   private takeCutFor(bytes: Buffer): PlannedCut | undefined {
-    const index = this.plannedCuts.findIndex(
-      ({ containing }) => bytes.includes(COMMIT) && bytes.includes(containing),
-    );
+    const index = this.plannedCuts.findIndex(({ containing }) => bytes.includes(containing));
     return index < 0 ? undefined : this.plannedCuts.splice(index, 1)[0];
   }
 
@@ -104,6 +101,19 @@ export class TcpProxy {
       peer.destroySoon();
     });
   }
+}
+
+/** Sees a connection's COMMITs, as text or by the name that they were prepared under. */
+function commitSpotter(): (bytes: Buffer) => boolean {
+  const prepared = new Map<string, string>();
+  return (bytes) => {
+    const sent = bytes.toString('latin1');
+    for (const [, name, sql] of sent.matchAll(/(idempotency_\d+)\0([A-Z]{2}[^\0]*)\0/g)) {
+      prepared.set(name, sql);
+    }
+    const bound = [...sent.matchAll(/\0(idempotency_\d+)\0\0/g)];
+    return sent.includes('COMMIT\0') || bound.some(([, name]) => prepared.get(name) === 'COMMIT');
+  };
 }
 
 /** The commit's tag, or ReadyForQuery after a commit that failed. */
