@@ -1,6 +1,6 @@
 import { mkdir, readFile, writeFile } from 'node:fs/promises';
 import { table, whole } from './markdown.js';
-import { sum } from './statistics.js';
+import { median, sum } from './statistics.js';
 
 const FOLDER = '.data/profiles';
 
@@ -8,13 +8,11 @@ let profilesWritten = 0;
 
 /** Extra turns after the timed ones, so that profiling touches no ratio. Needs Linux's /proc. */
 export async function profile(lab, entrants) {
-  const rows = [];
+  const rows = await cpuRows(lab, entrants);
   const summaries = [];
   await mkdir(FOLDER, { recursive: true });
   for (const { name, app, job } of entrants) {
     const longJob = { ...job, durationMs: 3 * lab.plan.turnMs };
-    rows.push({ 'CPU µs per request': name, ...(await cpuPerRequest(lab, app, longJob)) });
-
     const { sent, cpuProfile } = await app.load(longJob, async (run) => {
       await app.ask('profile/start');
       return { ...(await run()), cpuProfile: await app.ask('profile/stop') };
@@ -28,6 +26,22 @@ export async function profile(lab, entrants) {
     );
   }
   return [table(rows), ...summaries];
+}
+
+/** Medians of interleaved rounds, as for the speeds. */
+async function cpuRows(lab, entrants) {
+  const turns = entrants.map(() => []);
+  for (let round = 0; round < lab.plan.rounds; round++) {
+    for (const [i, { app, job }] of entrants.entries()) {
+      turns[i].push(await cpuPerRequest(lab, app, { ...job, durationMs: lab.plan.turnMs }));
+    }
+  }
+  return turns.map((own, i) => ({
+    'CPU µs per request': entrants[i].name,
+    ...Object.fromEntries(
+      Object.keys(own[0]).map((name) => [name, whole(median(own.map((turn) => turn[name])))]),
+    ),
+  }));
 }
 
 async function cpuPerRequest(lab, app, job) {
@@ -51,7 +65,7 @@ async function cpuPerRequest(lab, app, job) {
     after: await readAll(),
   }));
   return Object.fromEntries(
-    Object.keys(processes).map((name, i) => [name, whole((after[i] - before[i]) / sent)]),
+    Object.keys(processes).map((name, i) => [name, (after[i] - before[i]) / sent]),
   );
 }
 

@@ -1,12 +1,15 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { Edge, type EdgeListener } from './edge.js';
 
+const SHARES_HIDDEN_CLASSES = Number.parseInt(process.versions.node) >= 24;
+
 /**
- * Express swaps the prototypes of its requests and responses, after which V8 builds a new hidden
- * class for each member added to each of them. Deleting a member that is not the last makes the
- * object a plain hash table, which is much faster here.
+ * Express swaps the prototype of each response. Before Node 24, V8 then builds a new hidden class
+ * for every member added to it. Deleting a member that is not the last makes the object a plain
+ * hash table, which is faster than that.
  */
 function asHashTable<T extends object>(object: T): T {
+  if (SHARES_HIDDEN_CLASSES) return object;
   const members = object as { idempotencyA?: true; idempotencyB?: true };
   members.idempotencyA = members.idempotencyB = true;
   delete members.idempotencyB;
