@@ -13,7 +13,7 @@ import { send } from './http-client.js';
 export const PLATFORMS = ['express', 'fastify'];
 
 /** Stands in for authentication: the x-client header becomes `request.user.id`. */
-export const clientGuard = {
+const clientGuard = {
   provide: APP_GUARD,
   useValue: {
     canActivate(context) {

@@ -1,7 +1,7 @@
 import { MAX_ID_LENGTH } from '../core/identity.js';
 import { type IdempotencyErrorCode, IdempotencyException } from '../idempotency.exception.js';
 import type { Handler } from '../setup/find-handlers.js';
-import { metadata } from '../setup/metadata.js';
+import { declarerOf, metadata } from '../setup/metadata.js';
 import type { Route } from './route.js';
 import { REPLAYED_HEADER } from './stored-headers.js';
 
@@ -117,8 +117,7 @@ function ownResponses(handler: Handler, route: Route, declared: ApiResponses): A
 }
 
 function inferredFor({ controller, name }: Handler): Inferred {
-  let owner = controller.prototype as object;
-  while (!Object.hasOwn(owner, name)) owner = Object.getPrototypeOf(owner) as object;
+  const owner = declarerOf(controller, name);
   const annotated = owner.constructor as { _OPENAPI_METADATA_FACTORY?(): Record<string, Inferred> };
   return annotated._OPENAPI_METADATA_FACTORY?.()[name] ?? {};
 }

@@ -22,3 +22,10 @@ export const WATCHED = 'idempotency:watched';
 export function metadata<T>(key: string, target: object, member?: string): T | undefined {
   return Reflect.getMetadata(key, target, member!) as T | undefined;
 }
+
+/** The prototype that declares a method, which a controller may have inherited. */
+export function declarerOf(controller: { prototype: unknown }, name: string): object {
+  let owner = controller.prototype as object;
+  while (!Object.hasOwn(owner, name)) owner = Object.getPrototypeOf(owner) as object;
+  return owner;
+}

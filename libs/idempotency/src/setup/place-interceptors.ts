@@ -4,7 +4,7 @@ import type { Execution } from '../core/execution.js';
 import { watched } from '../core/handler-watch.js';
 import { IdempotencyInterceptor } from '../idempotency.interceptor.js';
 import type { Handler } from './find-handlers.js';
-import { metadata, NEST, WATCHED } from './metadata.js';
+import { declarerOf, metadata, NEST, WATCHED } from './metadata.js';
 
 // The interceptor must be first among a handler's global, class and method interceptors. That makes
 // an app's own transaction interceptor a savepoint, and keeps replays out of all the others. It
@@ -48,8 +48,6 @@ function watch({ controller, name, method }: Handler): object {
   Reflect.defineMetadata(WATCHED, name, wrapper);
 
   // Replaced where it is declared: the order of a class's own methods is the order of its routes.
-  let owner = controller.prototype as object;
-  while (!Object.hasOwn(owner, name)) owner = Object.getPrototypeOf(owner) as object;
-  Object.defineProperty(owner, name, { value: wrapper });
+  Object.defineProperty(declarerOf(controller, name), name, { value: wrapper });
   return wrapper;
 }

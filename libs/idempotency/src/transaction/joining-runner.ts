@@ -108,7 +108,7 @@ export function joiningRunnerClass(
     }
 
     override query(...args: Parameters<PostgresRunner['query']>): Promise<unknown> {
-      this.hasSessionState ||= changesSession(args[0]) && !surroundings.currentFrame();
+      this.hasSessionState ||= !surroundings.currentFrame() && changesSession(args[0]);
       return super.query(...args);
     }
 
