@@ -102,6 +102,24 @@ describe.each(PLATFORMS)('outcomes on %s', (platform) => {
     expect(await t.charges()).toBe(0);
   });
 
+  test('a stream that stops because the client hung up is rolled back and not stored', async () => {
+    const [held, key, hangUp] = [gate(), newKey(), new AbortController()];
+    saveThen(({ response, run }) => {
+      if (run > 1) return void response.send('done');
+      const source = new Readable({ read: () => void held.pass() });
+      const raw = response.raw ?? response;
+      raw.socket.once('close', () => source.destroy());
+      source.pipe(raw);
+      return new Promise((resolve) => source.once('close', () => sleep(50).then(resolve)));
+    });
+    const first = t.post('/res', { key, signal: hangUp.signal }).catch(() => {});
+    await held.reached;
+    hangUp.abort();
+    await first.then(() => until(() => t.outcomes.length));
+    expect(await kept(t)).toEqual(NEITHER);
+    expect([(await t.post('/res', { key })).text, await kept(t)]).toEqual(['done', BOTH]);
+  });
+
   test('a throw is rolled back even if an interceptor answers 201 for it', async () => {
     const own = await oneApp({
       platform,
