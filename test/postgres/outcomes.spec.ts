@@ -110,7 +110,6 @@ describe.each(PLATFORMS)('outcomes on %s', (platform) => {
       const raw = response.raw ?? response;
       raw.socket.once('close', () => source.destroy());
       source.pipe(raw);
-      return new Promise((resolve) => source.once('close', () => sleep(50).then(resolve)));
     });
     const first = t.post('/res', { key, signal: hangUp.signal }).catch(() => {});
     await held.reached;
