@@ -12,7 +12,7 @@ const project = (displayName, folders) => ({
     // @fastify/middie requires an ES module, which Jest cannot load before Node 24.9. Nest's copy is CommonJS.
     '^path-to-regexp$': '<rootDir>/node_modules/path-to-regexp',
     '^nestjs-idempotency-keys$': `${source}/index.ts`,
-    '^nestjs-idempotency-keys/redis$': `${source}/stores/redis/index.ts`,
+    '^nestjs-idempotency-keys/redis$': `${source}/redis/index.ts`,
     '^nestjs-idempotency-keys/(client|testing)$': `${source}/$1/index.ts`,
     '^(\\.{1,2}/.*)\\.js$': '$1',
   },

@@ -44,7 +44,7 @@ describe.each(pages)('%s', (page) => {
 test('every error code has its row in the manual', () => {
   const codes = (text) => [...new Set(text.match(/idempotency_(?!keys)\w+/g))].sort();
   expect(codes(read('docs/errors.md'))).toEqual(
-    codes(read('libs/idempotency/src/idempotency.exception.ts')),
+    codes(read('libs/idempotency/src/core/exception.ts')),
   );
 });
 

@@ -1,6 +1,6 @@
 import { storeContract } from 'nestjs-idempotency-keys/testing';
 import { DataSource } from 'typeorm';
-import { PostgresStore } from '../../libs/idempotency/src/stores/postgres/postgres.store.js';
+import { PostgresStore } from '../../libs/idempotency/src/postgres/postgres.store.js';
 import { createDatabase } from '../support/database.js';
 
 describe.each(['READ COMMITTED', 'SERIALIZABLE'])('the Postgres store at %s', (isolationLevel) => {

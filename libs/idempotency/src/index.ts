@@ -1,16 +1,16 @@
-export { IdempotencyModule } from './idempotency.module.js';
-export { Idempotent } from './idempotent.decorator.js';
-export { IdempotencyService } from './idempotency.service.js';
-export type { AsJson, KeyAddress, RunRequest, RunResult } from './idempotency.service.js';
-export { IdempotencyException } from './idempotency.exception.js';
-export type { IdempotencyErrorCode } from './idempotency.exception.js';
+export { IdempotencyModule } from './nest/idempotency.module.js';
+export { Idempotent } from './nest/idempotent.decorator.js';
+export { IdempotencyService } from './nest/idempotency.service.js';
+export type { AsJson, KeyAddress, RunRequest, RunResult } from './nest/idempotency.service.js';
+export { IdempotencyException } from './core/exception.js';
+export type { IdempotencyErrorCode } from './core/exception.js';
 export type {
   Failure,
   IdempotencyModuleAsyncOptions,
   IdempotencyModuleOptions,
   IdempotentOptions,
-} from './idempotency.options.js';
-export { CreateIdempotencyKeys1798675200000 } from './stores/postgres/migration.js';
+} from './core/options.js';
+export { CreateIdempotencyKeys1798675200000 } from './postgres/migration.js';
 export { webhook } from './http/webhook.js';
 export { jobKey } from './messaging/job-key.js';
 export type { Key } from './core/identity.js';

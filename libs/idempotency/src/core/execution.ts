@@ -1,20 +1,13 @@
 import { isDeepStrictEqual } from 'node:util';
 import { HttpException } from '@nestjs/common';
-import { IdempotencyException, unavailable } from '../idempotency.exception.js';
+import { IdempotencyException, unavailable } from './exception.js';
 import { deferred, ignore } from './async.js';
 import type { Engine } from './engine.js';
+import type { Limits } from './limits.js';
 import { contained, logError } from './log.js';
 import { type Origin, type OutcomeType, refusalType } from './outcome.js';
 import { enterScope, leaveScopes, nearestScope } from './scope.js';
-import type { Answer, Claim, ClaimRequest, IsolationLevel, NewRecord, RecordId } from './store.js';
-
-export interface Limits {
-  ttlMs: number;
-  waitMs: number;
-  timeoutMs: number;
-  maxResponseBytes: number;
-  isolationLevel?: IsolationLevel;
-}
+import type { Answer, Claim, ClaimRequest, NewRecord, RecordId } from './store.js';
 
 type Phase = 'new' | 'claimed' | 'ending' | 'committed' | 'ended';
 

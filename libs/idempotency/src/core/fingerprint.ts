@@ -1,6 +1,6 @@
 import { hash } from 'node:crypto';
 import { types } from 'node:util';
-import { IdempotencyException } from '../idempotency.exception.js';
+import { IdempotencyException } from './exception.js';
 
 const MAX_DEPTH = 100;
 

@@ -1,5 +1,5 @@
 import { from, isObservable, lastValueFrom, toArray } from 'rxjs';
-import { IdempotencyException } from '../idempotency.exception.js';
+import { IdempotencyException } from './exception.js';
 import { Execution } from './execution.js';
 
 type Method = (this: unknown, ...args: unknown[]) => unknown;

@@ -1,5 +1,5 @@
 import { hash } from 'node:crypto';
-import { IdempotencyException } from '../idempotency.exception.js';
+import { IdempotencyException } from './exception.js';
 import type { RecordId } from './store.js';
 
 export const KEY_HEADER = 'Idempotency-Key';

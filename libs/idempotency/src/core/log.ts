@@ -1,5 +1,5 @@
 import { Logger } from '@nestjs/common';
-import { messageOf } from '../idempotency.exception.js';
+import { messageOf } from './exception.js';
 
 export const logger = new Logger('Idempotency');
 

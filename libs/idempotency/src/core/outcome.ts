@@ -1,5 +1,5 @@
 import type { ExecutionContext } from '@nestjs/common';
-import { IdempotencyException } from '../idempotency.exception.js';
+import { IdempotencyException } from './exception.js';
 
 export type OutcomeType =
   /** The work ran and was committed. */

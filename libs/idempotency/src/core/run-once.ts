@@ -1,4 +1,4 @@
-import { tooLarge } from '../idempotency.exception.js';
+import { tooLarge } from './exception.js';
 import type { Execution } from './execution.js';
 import type { RecordId } from './store.js';
 

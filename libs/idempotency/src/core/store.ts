@@ -88,11 +88,15 @@ export interface Claim {
 
 /** Where keys live. `storeContract` in the `/testing` entry point checks an implementation. */
 export interface IdempotencyStore {
+  /** Called at start-up, before any other method. Rejects if the store cannot keep its promise. */
+  open?(): Promise<void>;
   /** Claims the key, or says what is there. It never waits for another owner. */
   claim(request: ClaimRequest): Promise<ClaimResult>;
   find(id: RecordId): Promise<FoundKey | undefined>;
   /** Removes a finished or unknown key, never a live claim. Resolves to whether it did. */
   forget(id: RecordId): Promise<boolean>;
+  /** Removes a client's keys in bounded batches, except live claims, and counts them. */
+  forgetClient?(clientId: string): Promise<number>;
   /** Removes expired records and counts them. Omitted by stores that expire keys themselves. */
   prune?(stop: AbortSignal): Promise<number>;
   outsideTransaction?<T>(work: () => T | Promise<T>, timeoutMs: number): Promise<T>;

@@ -3,7 +3,7 @@ import { finished, type Readable } from 'node:stream';
 import { ignore } from '../core/async.js';
 import { leaveScopes } from '../core/scope.js';
 import type { AnswerHeaders } from '../core/store.js';
-import { IdempotencyException, messageOf, tooLarge } from '../idempotency.exception.js';
+import { IdempotencyException, messageOf, tooLarge } from '../core/exception.js';
 import { hideHangUp } from './hang-up.js';
 
 export interface HttpAnswer {

@@ -8,7 +8,7 @@ import { fingerprintOf } from '../core/fingerprint.js';
 import { logError } from '../core/log.js';
 import { leaveScopes } from '../core/scope.js';
 import type { NewRecord } from '../core/store.js';
-import { IdempotencyException, messageOf } from '../idempotency.exception.js';
+import { IdempotencyException, messageOf } from '../core/exception.js';
 import type { Edge, EdgeListener, HttpAnswer } from './edge.js';
 import { ExpressEdge } from './express-edge.js';
 import { FastifyEdge, type FastifyReply } from './fastify-edge.js';

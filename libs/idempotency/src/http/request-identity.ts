@@ -8,7 +8,7 @@ import {
   noClient,
 } from '../core/identity.js';
 import type { RecordId } from '../core/store.js';
-import { IdempotencyException } from '../idempotency.exception.js';
+import { IdempotencyException } from '../core/exception.js';
 import { readKeyHeader } from './key-header.js';
 import { type HttpRequest, rawRequest } from './request.js';
 import type { Route } from './route.js';

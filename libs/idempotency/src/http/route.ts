@@ -1,10 +1,9 @@
 import { RequestMethod } from '@nestjs/common';
-import type { Limits } from '../core/execution.js';
+import { type Limits, limitsOf } from '../core/limits.js';
 import { KEY_HEADER } from '../core/identity.js';
-import type { IdempotentOptions, SharedOptions } from '../idempotency.options.js';
-import type { Handler } from '../setup/find-handlers.js';
-import { metadata, NEST } from '../setup/metadata.js';
-import { limitsOf } from '../setup/validate-options.js';
+import type { IdempotentOptions, SharedOptions } from '../core/options.js';
+import type { Handler } from '../transport/handler.js';
+import { metadata, NEST } from '../transport/metadata.js';
 
 /** Nest's codes for `@Res()` and `@Next()`. */
 const RESPONSE_PARAMETER = /^[12]:/;

@@ -1,7 +1,7 @@
 import { MAX_ID_LENGTH } from '../core/identity.js';
-import { type IdempotencyErrorCode, IdempotencyException } from '../idempotency.exception.js';
-import type { Handler } from '../setup/find-handlers.js';
-import { declarerOf, metadata } from '../setup/metadata.js';
+import { type IdempotencyErrorCode, IdempotencyException } from '../core/exception.js';
+import type { Handler } from '../transport/handler.js';
+import { declarerOf, metadata } from '../transport/metadata.js';
 import type { Route } from './route.js';
 import { REPLAYED_HEADER } from './stored-headers.js';
 

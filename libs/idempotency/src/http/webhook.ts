@@ -1,5 +1,5 @@
 import type { Key } from '../core/identity.js';
-import type { FromContext, IdempotentOptions } from '../idempotency.options.js';
+import type { FromContext, IdempotentOptions } from '../core/options.js';
 
 export interface WebhookOptions {
   /** A stable name for the sender. Two routes that must each see an event need two names. */

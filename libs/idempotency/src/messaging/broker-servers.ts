@@ -1,8 +1,8 @@
 import type { ModulesContainer } from '@nestjs/core';
 import type { Observable } from 'rxjs';
 import type { Engine } from '../core/engine.js';
-import { cannotProtect } from '../setup/find-handlers.js';
-import { metadata, NEST } from '../setup/metadata.js';
+import { cannotProtect } from '../transport/handler.js';
+import { metadata, NEST } from '../transport/metadata.js';
 import { type Broker, brokerOf } from './brokers.js';
 import type { Consumer } from './consumer.js';
 import { type Listener, type Receiver, Settlement } from './settlement.js';

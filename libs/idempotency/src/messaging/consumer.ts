@@ -1,9 +1,8 @@
 import { isDeepStrictEqual } from 'node:util';
-import type { Limits } from '../core/execution.js';
-import type { IdempotentOptions, SharedOptions } from '../idempotency.options.js';
-import { cannotProtect, type Handler } from '../setup/find-handlers.js';
-import { metadata, NEST } from '../setup/metadata.js';
-import { limitsOf } from '../setup/validate-options.js';
+import { type Limits, limitsOf } from '../core/limits.js';
+import type { IdempotentOptions, SharedOptions } from '../core/options.js';
+import { cannotProtect, type Handler } from '../transport/handler.js';
+import { metadata, NEST } from '../transport/metadata.js';
 
 /** `PatternHandler.EVENT` in @nestjs/microservices, an optional peer. */
 const EVENT_HANDLER = 2;

@@ -5,7 +5,7 @@ import { Execution } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
 import { consumerScope, isAbsent, KEY_HEADER, keyText } from '../core/identity.js';
 import { type Identity, runOnce } from '../core/run-once.js';
-import { IdempotencyException } from '../idempotency.exception.js';
+import { IdempotencyException } from '../core/exception.js';
 import type { Consumer } from './consumer.js';
 import { reportDeadLetter } from './dead-letter.js';
 import { asksForRedelivery, deliveryOf, headerOf } from './delivery.js';

@@ -2,7 +2,7 @@ import { ExecutionContextHost } from '@nestjs/core/helpers/execution-context-hos
 import { from, isObservable, lastValueFrom, type Observable, of, throwError, toArray } from 'rxjs';
 import type { Engine } from '../core/engine.js';
 import { contained } from '../core/log.js';
-import { messageOf } from '../idempotency.exception.js';
+import { messageOf } from '../core/exception.js';
 import { type Broker, type Verdict, VERDICTS } from './brokers.js';
 import type { Consumer } from './consumer.js';
 import { reportDeadLetter } from './dead-letter.js';

@@ -1,5 +1,5 @@
 import { enterScope } from '../core/scope.js';
-import { unavailable } from '../idempotency.exception.js';
+import { unavailable } from '../core/exception.js';
 import type { DataSourceJoin } from './data-source-join.js';
 import { pgError } from './pg.js';
 import type { Pool } from './pool.js';

@@ -1,5 +1,5 @@
 import { ignore } from '../core/async.js';
-import { messageOf } from '../idempotency.exception.js';
+import { messageOf } from '../core/exception.js';
 import type { Lease } from './lease.js';
 import { isTransientPgError, pgError } from './pg.js';
 

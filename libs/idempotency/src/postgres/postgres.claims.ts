@@ -1,11 +1,11 @@
-import { ignore } from '../../core/async.js';
-import type { Claim, NewRecord } from '../../core/store.js';
-import { IdempotencyException, messageOf, unavailable } from '../../idempotency.exception.js';
-import type { Statement } from '../../transaction/batch.js';
-import type { DataSourceJoin } from '../../transaction/data-source-join.js';
-import type { Frame } from '../../transaction/frame.js';
-import { isTransientPgError, pgError } from '../../transaction/pg.js';
-import type { RequestTransaction } from '../../transaction/request-transaction.js';
+import { ignore } from '../core/async.js';
+import type { Claim, NewRecord } from '../core/store.js';
+import { IdempotencyException, messageOf, unavailable } from '../core/exception.js';
+import type { Statement } from '../transaction/batch.js';
+import type { DataSourceJoin } from '../transaction/data-source-join.js';
+import type { Frame } from '../transaction/frame.js';
+import { isTransientPgError, pgError } from '../transaction/pg.js';
+import type { RequestTransaction } from '../transaction/request-transaction.js';
 import { BEFORE_WORK, type Recorder } from './inquiry.js';
 import { TABLE } from './migration.js';
 

@@ -1,5 +1,5 @@
-import type { RecordId } from '../../core/store.js';
-import type { Statement } from '../../transaction/batch.js';
+import type { RecordId } from '../core/store.js';
+import type { Statement } from '../transaction/batch.js';
 import { keyLock } from './lock-id.js';
 
 /** Postgres ends a frozen app's transaction this long after a live app would have. */

@@ -1,8 +1,8 @@
 import { UseInterceptors } from '@nestjs/common';
 import { IdempotencyInterceptor } from './idempotency.interceptor.js';
-import type { IdempotentOptions } from './idempotency.options.js';
-import { IDEMPOTENT } from './setup/metadata.js';
-import { validDecoratorOptions } from './setup/validate-options.js';
+import type { IdempotentOptions } from '../core/options.js';
+import { IDEMPOTENT } from '../transport/metadata.js';
+import { validDecoratorOptions } from './validate-options.js';
 
 /**
  * Makes retries of a route or a message handler safe. On a controller it covers every POST, PUT,

@@ -1,5 +1,5 @@
 import { validateCronExpression } from 'cron';
-import type { Limits } from '../core/execution.js';
+import { DAY_MS } from '../core/limits.js';
 import { isScopeName, MAX_ID_LENGTH } from '../core/identity.js';
 import { ISOLATION_LEVELS } from '../core/store.js';
 import { integer, type Rule, type Rules, validated } from '../core/validated.js';
@@ -8,9 +8,7 @@ import type {
   IdempotentOptions,
   LimitOptions,
   SharedOptions,
-} from '../idempotency.options.js';
-
-const DAY_MS = 86_400_000;
+} from '../core/options.js';
 
 /** Below what Node's timers and Postgres's timeouts can hold, which is 2^31 ms. */
 const MAX_WAIT_MS = 20 * DAY_MS;
@@ -49,6 +47,7 @@ const SHARED_RULES: Rules<SharedOptions> = {
   fingerprint: A_FUNCTION,
   storeIf: A_FUNCTION,
   onDeadLetter: A_FUNCTION,
+  maxAttempts: integer(1, 1_000_000),
 };
 
 const DECORATOR_RULES: Rules<IdempotentOptions> = { ...SHARED_RULES, consumer: [A_NAME, isName] };
@@ -86,15 +85,4 @@ export function validDecoratorOptions(
   options: IdempotentOptions,
 ): IdempotentOptions {
   return assertNotBoth(where, validated(where, options, DECORATOR_RULES), 'consumer', 'clientId');
-}
-
-/** Brokers and webhook senders redeliver for days, so a consumer's keys are kept longer. */
-export function limitsOf(options: LimitOptions, isConsumer: boolean): Limits {
-  return {
-    ttlMs: options.ttlMs ?? (isConsumer ? 7 * DAY_MS : DAY_MS),
-    waitMs: options.waitMs ?? 5_000,
-    timeoutMs: options.timeoutMs ?? 60_000,
-    maxResponseBytes: options.maxResponseBytes ?? 10 * 2 ** 20,
-    isolationLevel: options.isolationLevel,
-  };
 }

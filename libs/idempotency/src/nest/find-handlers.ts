@@ -1,19 +1,9 @@
 import { RequestMethod, type Type } from '@nestjs/common';
 import { MetadataScanner, type ModulesContainer } from '@nestjs/core';
 import { isSafeMethod } from '../http/route.js';
-import type { IdempotentOptions } from '../idempotency.options.js';
-import { IDEMPOTENT, metadata, NEST } from './metadata.js';
-
-export interface Handler {
-  controller: Type;
-  name: string;
-  /** `Class.method` */
-  label: string;
-  method: object;
-  isMessageHandler: boolean;
-  /** The class's and the method's, merged; absent if neither is decorated. */
-  options?: IdempotentOptions;
-}
+import type { IdempotentOptions } from '../core/options.js';
+import { cannotProtect, type Handler } from '../transport/handler.js';
+import { IDEMPOTENT, metadata, NEST } from '../transport/metadata.js';
 
 const scanner = new MetadataScanner();
 
@@ -49,10 +39,6 @@ function whyNot(method: object, verb: RequestMethod | undefined): string {
   if (metadata(NEST.sse, method)) return 'an @Sse() stream cannot be held back until the commit.';
   if (verb !== undefined) return `${RequestMethod[verb]} requests are never protected.`;
   return `it is not a route or a message handler, and ${USE_RUN}`;
-}
-
-export function cannotProtect(label: string, why: string): Error {
-  return new Error(`@Idempotent() cannot protect ${label}: ${why}`);
 }
 
 function controllersOf(modules: ModulesContainer): Set<Type> {

@@ -1,6 +1,6 @@
 import type { DataSource } from 'typeorm';
-import type { IsolationLevel } from '../../core/store.js';
-import { messageOf } from '../../idempotency.exception.js';
+import type { IsolationLevel } from '../core/store.js';
+import { messageOf } from '../core/exception.js';
 import { SCHEMA_LOCK } from './lock-id.js';
 import { CHECK_CLIENT } from './lock-statement.js';
 import { createTableSql, quoted, TABLE, tableName } from './migration.js';

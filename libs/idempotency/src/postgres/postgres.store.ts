@@ -1,21 +1,21 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { DataSource } from 'typeorm';
-import { ignore } from '../../core/async.js';
+import { ignore } from '../core/async.js';
 import type {
   ClaimRequest,
   ClaimResult,
   FoundKey,
   IdempotencyStore,
   RecordId,
-} from '../../core/store.js';
-import type { Reply, Statement } from '../../transaction/batch.js';
-import { DataSourceJoin } from '../../transaction/data-source-join.js';
-import type { Frame } from '../../transaction/frame.js';
-import { runOutside } from '../../transaction/outside.js';
-import { pgError } from '../../transaction/pg.js';
-import { Pool } from '../../transaction/pool.js';
-import { STATEMENT_IS_GONE } from '../../transaction/prepared.js';
-import { RequestTransaction } from '../../transaction/request-transaction.js';
+} from '../core/store.js';
+import type { Reply, Statement } from '../transaction/batch.js';
+import { DataSourceJoin } from '../transaction/data-source-join.js';
+import type { Frame } from '../transaction/frame.js';
+import { runOutside } from '../transaction/outside.js';
+import { pgError } from '../transaction/pg.js';
+import { Pool } from '../transaction/pool.js';
+import { STATEMENT_IS_GONE } from '../transaction/prepared.js';
+import { RequestTransaction } from '../transaction/request-transaction.js';
 import { inquire, type Recorder, type Send } from './inquiry.js';
 import { KeyTable, readStoredRecord } from './key-table.js';
 import { keyLock } from './lock-id.js';

@@ -6,19 +6,19 @@ import {
   type OnModuleInit,
 } from '@nestjs/common';
 import { ModulesContainer } from '@nestjs/core';
-import { Engine } from './core/engine.js';
+import { Engine } from '../core/engine.js';
 import { PROTECTOR } from './idempotency.interceptor.js';
 import {
   type IdempotencyModuleAsyncOptions,
   type IdempotencyModuleOptions,
   MODULE_OPTIONS,
-} from './idempotency.options.js';
+} from '../core/options.js';
 import { IdempotencyPruner } from './idempotency.pruner.js';
 import { IdempotencyService } from './idempotency.service.js';
-import { findDataSource } from './setup/find-data-source.js';
-import { ProtectedHandlers } from './setup/protected-handlers.js';
-import { validModuleOptions } from './setup/validate-options.js';
-import { PostgresStore } from './stores/postgres/postgres.store.js';
+import { findDataSource } from './find-data-source.js';
+import { ProtectedHandlers } from './protected-handlers.js';
+import { validModuleOptions } from './validate-options.js';
+import { PostgresStore } from '../postgres/postgres.store.js';
 
 function createEngine(options: IdempotencyModuleOptions, modules: ModulesContainer): Engine {
   // Two would each wrap the data source, and their handlers would disagree on whose options count.
@@ -26,10 +26,10 @@ function createEngine(options: IdempotencyModuleOptions, modules: ModulesContain
     throw new Error('Import IdempotencyModule.forRoot() once, in the root module: it is global.');
   }
   const { store, dataSource, onOutcome } = options;
-  return new Engine(
-    async () => store ?? PostgresStore.open(findDataSource(modules, dataSource)),
-    onOutcome,
-  );
+  return new Engine(async () => {
+    await store?.open?.();
+    return store ?? PostgresStore.open(findDataSource(modules, dataSource));
+  }, onOutcome);
 }
 
 @Module({})

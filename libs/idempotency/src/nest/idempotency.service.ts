@@ -1,8 +1,8 @@
 import { Inject, Injectable } from '@nestjs/common';
-import { Engine } from './core/engine.js';
-import { Execution } from './core/execution.js';
-import { fingerprintOf } from './core/fingerprint.js';
-import { runAsHandler } from './core/handler-watch.js';
+import { Engine } from '../core/engine.js';
+import { Execution } from '../core/execution.js';
+import { fingerprintOf } from '../core/fingerprint.js';
+import { runAsHandler } from '../core/handler-watch.js';
 import {
   clientScope,
   consumerScope,
@@ -10,17 +10,18 @@ import {
   type IdPart,
   type Key,
   keyText,
-} from './core/identity.js';
-import { logger } from './core/log.js';
-import { runOnce } from './core/run-once.js';
-import type { FoundKey, RecordId } from './core/store.js';
-import { validated } from './core/validated.js';
+} from '../core/identity.js';
+import { logger } from '../core/log.js';
+import { runOnce } from '../core/run-once.js';
+import type { FoundKey, RecordId } from '../core/store.js';
+import { validated } from '../core/validated.js';
 import {
   type IdempotencyModuleOptions,
   type LimitOptions,
   MODULE_OPTIONS,
-} from './idempotency.options.js';
-import { LIMIT_RULES, limitsOf } from './setup/validate-options.js';
+} from '../core/options.js';
+import { limitsOf } from '../core/limits.js';
+import { LIMIT_RULES } from './validate-options.js';
 
 /** A key within a client's scope, which HTTP requests share, or a consumer's, which they cannot. */
 export type KeyAddress = { key: Key } & (

@@ -1,6 +1,6 @@
-import type { ClaimRequest, KeyState, NewRecord } from '../../core/store.js';
-import type { Reply, Statement } from '../../transaction/batch.js';
-import type { Frame } from '../../transaction/frame.js';
+import type { ClaimRequest, KeyState, NewRecord } from '../core/store.js';
+import type { Reply, Statement } from '../transaction/batch.js';
+import type { Frame } from '../transaction/frame.js';
 import { type KeyTable, type Lookup, readLookup } from './key-table.js';
 
 /** Comes after the lock, because rolling back to a savepoint frees the locks taken since. */

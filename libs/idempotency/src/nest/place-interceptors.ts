@@ -2,9 +2,9 @@ import type { NestInterceptor } from '@nestjs/common';
 import type { ApplicationConfig } from '@nestjs/core';
 import type { Execution } from '../core/execution.js';
 import { watched } from '../core/handler-watch.js';
-import { IdempotencyInterceptor } from '../idempotency.interceptor.js';
-import type { Handler } from './find-handlers.js';
-import { declarerOf, metadata, NEST, WATCHED } from './metadata.js';
+import { IdempotencyInterceptor } from './idempotency.interceptor.js';
+import type { Handler } from '../transport/handler.js';
+import { declarerOf, metadata, NEST, WATCHED } from '../transport/metadata.js';
 
 // The interceptor must be first among a handler's global, class and method interceptors. That makes
 // an app's own transaction interceptor a savepoint, and keeps replays out of all the others. It

@@ -1,6 +1,6 @@
 import type { ModulesContainer } from '@nestjs/core';
 import type { DataSource } from 'typeorm';
-import type { DataSourceLike } from '../idempotency.options.js';
+import type { DataSourceLike } from '../core/options.js';
 
 /** Finds it by the token that `@nestjs/typeorm` uses, without importing that or TypeORM. */
 export function findDataSource(

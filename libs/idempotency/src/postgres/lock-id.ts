@@ -1,5 +1,5 @@
 import { hash } from 'node:crypto';
-import type { RecordId } from '../../core/store.js';
+import type { RecordId } from '../core/store.js';
 
 /** Part of the stored format: two releases side by side must take the same locks. */
 function lockId(...parts: string[]): string {

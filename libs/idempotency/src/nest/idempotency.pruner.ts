@@ -5,8 +5,8 @@ import {
   type OnModuleDestroy,
 } from '@nestjs/common';
 import { CronJob } from 'cron';
-import { contained } from './core/log.js';
-import { type IdempotencyModuleOptions, MODULE_OPTIONS } from './idempotency.options.js';
+import { contained } from '../core/log.js';
+import { type IdempotencyModuleOptions, MODULE_OPTIONS } from '../core/options.js';
 import { IdempotencyService } from './idempotency.service.js';
 
 const EVERY_TEN_MINUTES = '*/10 * * * *';

@@ -13,13 +13,14 @@ import { holdFastifyAnswers } from '../http/fastify-edge.js';
 import { ProtectedRequest } from '../http/protected-request.js';
 import { describeRoute, isSafeMethod } from '../http/route.js';
 import { documentInSwagger } from '../http/swagger.js';
-import type { Protector } from '../idempotency.interceptor.js';
-import { type IdempotencyModuleOptions, MODULE_OPTIONS } from '../idempotency.options.js';
+import type { Protector } from './idempotency.interceptor.js';
+import { type IdempotencyModuleOptions, MODULE_OPTIONS } from '../core/options.js';
 import { settleBrokerMessages } from '../messaging/broker-servers.js';
 import { describeConsumers } from '../messaging/consumer.js';
 import { ProtectedMessage } from '../messaging/protected-message.js';
-import { assertNoDecoratedProvider, findHandlers, type Handler } from './find-handlers.js';
-import { metadata, WATCHED } from './metadata.js';
+import { assertNoDecoratedProvider, findHandlers } from './find-handlers.js';
+import type { Handler } from '../transport/handler.js';
+import { metadata, WATCHED } from '../transport/metadata.js';
 import { leadGlobalInterceptors, placeInterceptors } from './place-interceptors.js';
 
 /** One request or message, as the first and the last interceptor of its chain see it. */

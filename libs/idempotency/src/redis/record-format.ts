@@ -1,4 +1,4 @@
-import type { AnswerHeaders, NewRecord, RecordId } from '../../core/store.js';
+import type { AnswerHeaders, NewRecord, RecordId } from '../core/store.js';
 
 /** Percent-encoded, so that no part can hold the separator or a cluster hash tag. */
 export function redisKey(prefix: string, { clientId, key }: RecordId): string {

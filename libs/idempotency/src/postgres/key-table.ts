@@ -1,5 +1,5 @@
-import type { AnswerHeaders, NewRecord, RecordId, StoredRecord } from '../../core/store.js';
-import type { Reply, Statement } from '../../transaction/batch.js';
+import type { AnswerHeaders, NewRecord, RecordId, StoredRecord } from '../core/store.js';
+import type { Reply, Statement } from '../transaction/batch.js';
 import { keyLock, PRUNE_LOCK } from './lock-id.js';
 
 const COLUMNS = 'client_id, key, fingerprint, status, headers, body, created_at, expires_at';

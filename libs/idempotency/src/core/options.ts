@@ -1,7 +1,7 @@
 import type { ExecutionContext, FactoryProvider, ModuleMetadata } from '@nestjs/common';
-import type { IdPart, Key } from './core/identity.js';
-import type { Outcome } from './core/outcome.js';
-import type { IdempotencyStore, IsolationLevel } from './core/store.js';
+import type { IdPart, Key } from './identity.js';
+import type { Outcome } from './outcome.js';
+import type { IdempotencyStore, IsolationLevel } from './store.js';
 
 export type FromContext<T> = (context: ExecutionContext) => T | Promise<T>;
 
@@ -37,6 +37,8 @@ export interface SharedOptions extends LimitOptions {
   storeIf?: (failure: Failure) => boolean;
   /** Takes a message that can never succeed. If it throws, the message is delivered again. */
   onDeadLetter?: (error: unknown, context: ExecutionContext) => unknown;
+  /** Dead-letters a message after this many failures. Default: only before the broker would drop it. */
+  maxAttempts?: number;
 }
 
 export interface IdempotentOptions extends SharedOptions {

@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import { ignore, LATE, within } from '../../core/async.js';
+import { ignore, LATE, within } from '../core/async.js';
 import type {
   Claim,
   ClaimRequest,
@@ -8,8 +8,8 @@ import type {
   IdempotencyStore,
   NewRecord,
   RecordId,
-} from '../../core/store.js';
-import { integer, validated } from '../../core/validated.js';
+} from '../core/store.js';
+import { integer, validated } from '../core/validated.js';
 import { decodeRecord, encodeRecord, redisKey } from './record-format.js';
 import { defineScripts, type RedisClient, type Scripts } from './scripts.js';
 
