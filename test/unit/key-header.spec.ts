@@ -1,4 +1,5 @@
 import fc from 'fast-check';
+import { keyInHeader } from '../../libs/idempotency/src/client/key.js';
 import { clientScope, consumerScope, keyText } from '../../libs/idempotency/src/core/identity.js';
 import { parseKeyHeader, readKeyHeader } from '../../libs/idempotency/src/http/key-header.js';
 
@@ -11,6 +12,29 @@ const quote = (key) => `"${key.replace(/["\\]/g, '\\$&')}"`;
 
 test('every key survives quoting', () => {
   fc.assert(fc.property(printable, (key) => parseKeyHeader(quote(key)) === key));
+});
+
+const VALUES = ['1', '-1.5', '"x;\\", y"', 'a/b:c', '*', ':YQ==:', '?0', '@-17', '%"%c3%a9, \\"'];
+
+test('parameters of every type are no part of a quoted key, on the server and in the client', () => {
+  const parameter = fc.constantFrom(';v', '; *a_1.-', ...VALUES.map((value) => `;v=${value}`));
+  fc.assert(
+    fc.property(printable, fc.array(parameter), (key, parameters) => {
+      const header = quote(key) + parameters.join('');
+      expect([parseKeyHeader(header), keyInHeader(header)]).toEqual([key, key]);
+    }),
+  );
+});
+
+test.each([';', ';V=1', ' ;v=1', ';v=', ';v = 1', ';v=1.2345', ';v=?2', ';v="x', ';v=1, "b"'])(
+  'a quoted key followed by %j is refused',
+  (rest) => expect(() => parseKeyHeader(`"abc"${rest}`)).toThrow('well-formed'),
+);
+
+test('an item of another type is a key as it stands, so stored keys keep their meaning', () => {
+  const values = VALUES.filter((value) => !value.startsWith('"'));
+  const items = values.flatMap((value) => [value, `${value};v=1`, `${value};v="a, b"`]);
+  expect(items.map(parseKeyHeader)).toEqual(items);
 });
 
 test('a bare key is itself', () => {
@@ -28,9 +52,10 @@ test('two keys are refused, joined or not, in any form', () => {
   );
 });
 
-test('what starts with a quote is either exactly one quoted string or refused', () => {
+test('what starts with a quote and has no parameters is one quoted string or refused', () => {
   fc.assert(
     fc.property(printable, (rest) => {
+      fc.pre(!rest.includes('";'));
       let key;
       try {
         key = parseKeyHeader(`"${rest}`);

@@ -63,6 +63,12 @@ export function keyTests(base) {
       expect(retry.replayed).toBe(true);
     });
 
+    test('parameters after a quoted key are ignored', async () => {
+      const key = newKey();
+      expect((await t.post('/run', { key: `"${key}";v=1` })).status).toBe(201);
+      expect((await t.post('/run', { key })).replayed).toBe(true);
+    });
+
     test('SQL, Lua and format characters in a key, a client or an answer stay text', async () => {
       const text = `'); DROP TABLE charges;-- $1 \\ %s {x} ${newKey()}`;
       t.script.handler = () => `${text}\0\r\n`;

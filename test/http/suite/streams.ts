@@ -78,6 +78,84 @@ export function streamTests(base) {
       expect([t.script.runs, logs]).toEqual([1, []]);
     });
 
+    const begin = {
+      write: (raw) => raw.write('first,'),
+      writeHead: (raw) => raw.writeHead(201),
+      flushHeaders: (raw) => raw.flushHeaders(),
+    };
+
+    test.each(Object.keys(begin))(
+      'after %s, another success status changes nothing',
+      async (how) => {
+        t.script.handler = ({ response }) => {
+          begin[how](rawOf(response));
+          response.status(200);
+          // Fastify would answer by itself for a handler that returns with 200 and no head.
+          setTimeout(() => rawOf(response).end('second'), 10);
+        };
+        const key = newKey();
+        const expected = { status: 201, text: how === 'write' ? 'first,second' : 'second' };
+        expect(await t.post('/res', { key })).toMatchObject(expected);
+        expect(await t.post('/res', { key })).toMatchObject({ ...expected, replayed: true });
+      },
+    );
+
+    test('a returned stream stays whole when the status changes on the way', async () => {
+      t.script.handler = async function* ({ response }) {
+        yield 'first,';
+        response.status(202);
+        yield 'second';
+      };
+      expect(await t.post('/passthrough')).toMatchObject({ status: 201, text: 'first,second' });
+    });
+
+    test('an error that has begun does not become a success', async () => {
+      t.script.handler = ({ response }) => {
+        rawOf(response.status(502)).write('first,');
+        rawOf(response.status(200)).end('second');
+      };
+      expect(await t.post('/res')).toMatchObject({ status: 502, text: 'first,second' });
+    });
+
+    test.each([
+      [201, (response) => rawOf(response.status(500)).end('failed')],
+      [201, (response) => rawOf(response).writeHead(500).end('failed')],
+      [201, (response) => response.status(500).send('failed')],
+      [500, (response) => response.status(500).send('failed')],
+    ])('an error replaces a half-written %i: %p', async (status, fail) => {
+      t.script.handler = ({ response }) => {
+        rawOf(response.status(status)).write('half');
+        fail(response);
+      };
+      expect(await t.post('/res')).toMatchObject({ status: 500, text: 'failed' });
+    });
+
+    test.each([
+      ['a second body', '/res', ({ response }) => (rawOf(response).write('a'), response.send('b'))],
+      [
+        'a result after a write',
+        '/passthrough',
+        ({ response }) => (rawOf(response).write('a'), 'b'),
+      ],
+      [
+        'a body short of its Content-Length',
+        '/res',
+        ({ response }) => rawOf(response).writeHead(201, { 'content-length': 9 }).end('a'),
+      ],
+      [
+        'a file short of its length',
+        '/run',
+        () => new StreamableFile(Readable.from(['a']), { length: 9 }),
+      ],
+    ])('%s is no success', async (_, path, handler) => {
+      t.script.handler = (tools) => {
+        const result = handler(tools);
+        return path === '/res' ? undefined : result;
+      };
+      const { status, json } = await t.post(path);
+      expect([status, json.code]).toEqual([500, 'idempotency_transaction_failed']);
+    });
+
     async function retryAfterHangUp(path, handler) {
       const [held, key, hangUp] = [gate(), newKey(), new AbortController()];
       t.script.handler = (tools) => held.pass().then(() => handler(tools));

@@ -8,9 +8,10 @@ export function keyHeaderValue(key: unknown): string {
   return /[ ",]/.test(key) ? JSON.stringify(key) : key;
 }
 
-/** The inverse, for a header that the caller has set. */
+/** The inverse, for a header that the caller has set. As on the server, parameters do not count. */
 export function keyInHeader(value: string | null): string | undefined {
-  return value?.match(/^"(.*)"$/)?.[1].replace(/\\(.)/g, '$1') ?? value ?? undefined;
+  const quoted = value?.match(/^"((?:[^\\]|\\.)*?)"(?:;.*)?$/);
+  return quoted?.[1].replace(/\\(.)/g, '$1') ?? value ?? undefined;
 }
 
 /**

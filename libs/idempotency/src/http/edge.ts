@@ -27,7 +27,8 @@ export abstract class Edge {
   protected state: 'collecting' | 'answered' | 'sent' = 'collecting';
   private chunks: Buffer[] = [];
   private size = 0;
-  private statusOfChunks?: number;
+  /** What would have left by now, had the answer not been held. */
+  private head?: { status: number; length: unknown };
   private takesWrites = true;
   private sources?: Readable[];
   /** Set once the client has gone. */
@@ -57,9 +58,10 @@ export abstract class Edge {
       for (const [name, value] of headerEntries(rest.find((arg) => typeof arg === 'object'))) {
         raw.setHeader(name, value);
       }
+      this.fixHead();
       return raw;
     });
-    this.hold('flushHeaders', ignore);
+    this.hold('flushHeaders', () => this.fixHead());
     this.hold('destroy', (error) => {
       this.break(error ?? 'the route destroyed the response');
       return raw;
@@ -91,6 +93,7 @@ export abstract class Edge {
     for (const source of this.sources?.splice(0) ?? []) source.unpipe(this.raw).destroy();
     this.chunks = [];
     this.size = 0;
+    this.head = undefined;
   }
 
   /** Forgets the route's answer, and collects a refusal in its place. */
@@ -127,6 +130,7 @@ export abstract class Edge {
       'set-cookie': cookies.length > 0 ? cookies : undefined,
       // fetch() has already decoded the body.
       'content-encoding': undefined,
+      'content-length': undefined,
       'transfer-encoding': undefined,
     });
   }
@@ -149,10 +153,13 @@ export abstract class Edge {
   /** Also undoes whatever the route changed while the commit was under way. */
   protected applyHead({ status, headers, body }: HttpAnswer): void {
     this.raw.statusCode = status;
-    const hasLength = status !== 204 && status !== 304 && !headers['transfer-encoding'];
     this.replaceHeaders(
-      hasLength ? { ...headers, 'content-length': String(body.length) } : headers,
+      hasLength(status, headers) ? { ...headers, 'content-length': String(body.length) } : headers,
     );
+  }
+
+  protected get hasHead(): boolean {
+    return this.head !== undefined;
   }
 
   protected get hasChunks(): boolean {
@@ -162,10 +169,7 @@ export abstract class Edge {
   /** Returns whether the answer is still being collected. */
   protected collect(chunk: unknown, encoding?: unknown): boolean {
     if (this.state !== 'collecting') return false;
-    // Headers never leave early here, so error handlers believe that they can start over.
-    if (this.hasChunks && this.raw.statusCode !== this.statusOfChunks)
-      this.chunks.length = this.size = 0;
-    this.statusOfChunks = this.raw.statusCode;
+    this.fixHead();
     if (chunk === undefined || chunk === null) return true;
 
     this.size += Buffer.byteLength(chunk as string, encoding as BufferEncoding);
@@ -180,9 +184,15 @@ export abstract class Edge {
 
   protected answer(): void {
     if (this.state !== 'collecting') return;
+    const [status, headers] = [this.head?.status ?? this.raw.statusCode, this.getHeaders()];
+    const declared = Number(headers['content-length'] ?? this.size);
+    // The client would have noticed, but `applyHead` is about to make the length fit.
+    if (declared !== this.size && status < 400 && hasLength(status, headers) && this.takesWrites) {
+      return this.break(`its body has ${this.size} bytes, and its Content-Length says ${declared}`);
+    }
     this.state = 'answered';
     const body = this.chunks.length === 1 ? this.chunks[0] : Buffer.concat(this.chunks);
-    this.listener.onAnswer({ status: this.raw.statusCode, headers: this.getHeaders(), body });
+    this.listener.onAnswer({ status, headers, body });
   }
 
   protected break(cause: unknown): void {
@@ -192,6 +202,18 @@ export abstract class Edge {
     const hasGone = this.revealHangUp ?? this.raw.socket?.destroyed;
     const code = hasGone ? 'idempotency_unavailable' : 'idempotency_transaction_failed';
     this.listener.onBroken(new IdempotencyException(code, reason, cause));
+  }
+
+  /**
+   * As in Node, the status at the first write is the one that counts. Only an error replaces it,
+   * and the body with it, since error handlers see no `headersSent` here and so start over.
+   */
+  private fixHead(): void {
+    const { head, raw } = this;
+    const [status, length] = [raw.statusCode, raw.getHeader('content-length')];
+    if (head && (status < 400 || (status === head.status && length === head.length))) return;
+    this.chunks.length = this.size = 0;
+    this.head = { status, length };
   }
 
   private watch(source: Readable): void {
@@ -216,6 +238,10 @@ export abstract class Edge {
       this.state === 'sent' ? real.apply(this.raw, args) : whileHeld(...args);
     return real;
   }
+}
+
+function hasLength(status: number, headers: OutgoingHttpHeaders): boolean {
+  return status !== 204 && status !== 304 && !headers['transfer-encoding'];
 }
 
 /** `writeHead()` takes an object, a list of pairs, or a flat list of names and values. */

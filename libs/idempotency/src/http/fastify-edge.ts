@@ -105,13 +105,20 @@ export class FastifyEdge extends Edge {
     }
     // Fastify sends nothing once more when an async handler returns before its answer has left.
     if (this.state === 'sent') return payload === undefined ? undefined : proceed(null, payload);
-    if (!this.isCollecting || (payload === undefined && (this.resume || this.hasChunks))) return;
+    if (!this.isCollecting || (payload === undefined && (this.resume || this.hasHead))) return;
+    if (this.hasChunks && this.raw.statusCode < 400) {
+      return this.break('the route sent a second body after it had begun one');
+    }
 
     this.discardBody();
     this.resume = proceed;
     if (isWebResponse(payload)) this.drainResponse(payload).catch((error) => this.break(error));
     else if (isStream(payload)) this.drain(payload).catch((error) => this.break(error));
-    else if (this.collect(payload)) this.answer();
+    else {
+      // Fastify measures such a payload itself, whatever the route has declared.
+      this.removeHeader('content-length');
+      if (this.collect(payload)) this.answer();
+    }
   }
 
   protected override deliver(answer: HttpAnswer): void {

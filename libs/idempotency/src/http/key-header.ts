@@ -1,7 +1,15 @@
 import { invalidKey } from '../core/identity.js';
 
-/** An RFC 8941 string, which the IETF draft uses. */
-const QUOTED = /^"((?:[^"\\]|\\["\\])*)"$/;
+// The IETF draft makes the header an item of RFC 9651: a value, and then any parameters.
+const STRING = /"(?:[^"\\]|\\["\\])*"/.source;
+const VALUE = [
+  STRING,
+  /-?\d{1,12}\.\d{1,3}|@?-?\d{1,15}/.source, // decimal, date, integer
+  /[A-Za-z*][\w!#$%&'*+.^`|~:/-]*/.source, // token
+  /:[A-Za-z\d+/=]*:|\?[01]/.source, // bytes, boolean
+  /%"(?:[^"%]|%[\da-f]{2})*"/.source, // display string
+].join('|');
+const ITEM = new RegExp(`^(${VALUE})(?:; *[a-z*][a-z\\d_.*-]*(?:=(?:${VALUE}))?)*$`);
 
 /** `rawHeaders` alternates names and values; `headers` would have merged repeated ones. */
 export function readKeyHeader(rawHeaders: string[], name: string): string | undefined {
@@ -13,13 +21,16 @@ export function readKeyHeader(rawHeaders: string[], name: string): string | unde
   return values.length === 0 ? undefined : parseKeyHeader(values[0]);
 }
 
+/** A quoted key loses its quotes and parameters. Any other is stored as it stands, `;` and all. */
 export function parseKeyHeader(value: string): string {
   if (!value.startsWith('"')) {
     // This is how proxies and fetch() join repeated headers.
-    if (value.includes(', ')) throw invalidKey('is a list; quote a key that holds ", "');
+    if (value.includes(', ') && !ITEM.test(value)) {
+      throw invalidKey('is a list; quote a key that holds ", "');
+    }
     return value;
   }
-  const quoted = QUOTED.exec(value);
+  const quoted = ITEM.exec(value);
   if (!quoted) throw invalidKey('is not one well-formed quoted string');
-  return quoted[1].replace(/\\(.)/g, '$1');
+  return quoted[1].slice(1, -1).replace(/\\(.)/g, '$1');
 }

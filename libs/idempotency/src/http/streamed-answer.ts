@@ -18,10 +18,11 @@ export function drainStreamedResult(edge: Edge, result: unknown): Promise<void> 
   if (!(result instanceof StreamableFile) && !isStream(result)) return undefined;
 
   const file = result instanceof StreamableFile ? result : undefined;
-  const { type = 'application/octet-stream', disposition } = file?.getHeaders() ?? {};
+  const { type = 'application/octet-stream', disposition, length } = file?.getHeaders() ?? {};
   const own = edge.getHeaders();
   return edge.drain(file?.getStream() ?? (result as AsyncIterable<unknown>), {
     'content-type': own['content-type'] ?? type,
     'content-disposition': own['content-disposition'] ?? (disposition as string | undefined),
+    'content-length': own['content-length'] ?? length,
   });
 }
