@@ -1,4 +1,3 @@
-import { isUtf8 } from 'node:buffer';
 import { invalidKey } from '../core/identity.js';
 
 // Nest's contexts are told apart by their methods, since @nestjs/microservices is an optional peer.
@@ -14,10 +13,17 @@ export interface RmqContext {
   };
 }
 
+export interface KafkaMessage {
+  offset: string;
+  key?: unknown;
+  headers?: Record<string, unknown>;
+}
+
 export interface KafkaContext {
   getTopic(): string;
   getPartition(): number;
-  getMessage(): { offset: string; headers?: Record<string, unknown> };
+  getMessage(): KafkaMessage;
+  getHeartbeat(): () => Promise<void>;
   getConsumer(): { commitOffsets(offsets: object[]): Promise<void> };
 }
 
@@ -42,7 +48,12 @@ export interface Delivery {
   headers: [name: string, value: unknown][];
   /** The broker's own id. */
   id?(): unknown;
+  /** The bytes behind the text that a key function can read. */
+  undecoded?: Buffer[];
 }
+
+/** Each Kafka message as it arrived, by what Nest's parser made of it: the parser loses bytes. */
+export const unparsed = new WeakMap<object, KafkaMessage>();
 
 export function deliveryOf(context: object): Delivery {
   if ('getChannelRef' in context) return rabbitDelivery(context as RmqContext);
@@ -59,8 +70,7 @@ export function headerOf({ headers }: Delivery, name: string): unknown {
   const wanted = name.toLowerCase();
   const values = headers.flatMap(([other, value]) => (other.toLowerCase() === wanted ? value : []));
   if (values.length > 1) throw invalidKey('was sent more than once');
-  // Bytes that are not UTF-8 stay bytes and are refused: decoding could make two ids one.
-  return Buffer.isBuffer(values[0]) && isUtf8(values[0]) ? values[0].toString() : values[0];
+  return values[0];
 }
 
 function rabbitDelivery(context: RmqContext): Delivery {
@@ -73,11 +83,13 @@ function rabbitDelivery(context: RmqContext): Delivery {
 }
 
 function kafkaDelivery(context: KafkaContext): Delivery {
-  const { offset, headers } = context.getMessage();
+  const message = context.getMessage();
+  const { offset, key, headers = {} } = unparsed.get(message) ?? message;
   return {
     pattern: context.getTopic(),
     position: `partition ${context.getPartition()}, offset ${offset}`,
-    headers: Object.entries(headers ?? {}),
+    headers: Object.entries(headers),
+    undecoded: [key, ...Object.values(headers).flat()].filter((value) => Buffer.isBuffer(value)),
   };
 }
 

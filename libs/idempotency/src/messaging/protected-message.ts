@@ -3,12 +3,13 @@ import { from, lastValueFrom, mergeAll, type Observable, toArray } from 'rxjs';
 import type { Engine } from '../core/engine.js';
 import { Execution } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
-import { consumerScope, isAbsent, KEY_HEADER, keyText } from '../core/identity.js';
+import { consumerScope, isAbsent, keyText } from '../core/identity.js';
 import { type Identity, runOnce } from '../core/run-once.js';
 import { IdempotencyException } from '../core/exception.js';
 import type { Consumer } from './consumer.js';
 import { reportDeadLetter } from './dead-letter.js';
-import { asksForRedelivery, deliveryOf, headerOf } from './delivery.js';
+import { asksForRedelivery, deliveryOf } from './delivery.js';
+import { messageKey } from './message-key.js';
 import { type Receipt, receipts } from './receipt.js';
 import { readStoredReplies, type StoredReply, toStoredReply } from './replies.js';
 
@@ -54,7 +55,7 @@ export class ProtectedMessage {
       if (consumer.isEvent) return NO_REPLY;
       return replayed ? readStoredReplies(json) : this.replies;
     } catch (error) {
-      if (receipt) receipt.ending = 'failed';
+      if (receipt) receipt.ending = { error, context: this.context, key: this.execution.id?.key };
       const isDealtWith = this.isHopeless(error) ? await this.giveUp(error) : !!receipt?.rejection;
       // A transport that redelivers does so when an event's handler throws.
       if (isDealtWith && consumer.isEvent) return NO_REPLY;
@@ -66,10 +67,7 @@ export class ProtectedMessage {
     const { context } = this;
     const { name, options } = this.consumer;
     const delivery = deliveryOf(this.transportContext);
-    let key: unknown;
-    if (typeof options.key === 'function') key = await options.key(context);
-    else if (options.key) key = headerOf(delivery, options.key);
-    else key = delivery.id?.() ?? headerOf(delivery, KEY_HEADER);
+    const key = await messageKey(options, context, delivery);
     if (isAbsent(key) && options.required !== false) {
       const reason = 'The message has no id. Send one, or set "key" on @Idempotent().';
       throw new IdempotencyException('idempotency_key_missing', reason);

@@ -1,6 +1,6 @@
 import type { ExecutionContext } from '@nestjs/common';
 
-/** Why a message can never succeed, in the terms of `onDeadLetter`. */
+/** Why a message failed, in the terms of `onDeadLetter`. */
 export interface DeadLetter {
   error: unknown;
   context: ExecutionContext;
@@ -9,8 +9,8 @@ export interface DeadLetter {
 
 /** What one handler made of one delivery, for the code that answers the broker. */
 export interface Receipt {
-  /** Absent if the message never reached the interceptor. */
-  ending?: 'committed' | 'failed';
+  /** The commit, or the failure as it was before any filter. Absent if the interceptor never ran. */
+  ending?: 'committed' | DeadLetter;
   deadLetter?: DeadLetter;
   /** The handler, a guard or a filter has rejected the message by hand. */
   rejection?: { requeue: boolean };

@@ -1,0 +1,35 @@
+import { isUtf8 } from 'node:buffer';
+import type { ExecutionContext } from '@nestjs/common';
+import { invalidKey, KEY_HEADER } from '../core/identity.js';
+import type { IdempotentOptions } from '../core/options.js';
+import { type Delivery, headerOf } from './delivery.js';
+
+/** What a decoder puts in place of every byte that is not UTF-8. */
+const REPLACEMENT = '\uFFFD';
+
+/** The message's id, in a form in which different bytes are different keys. */
+export async function messageKey(
+  { key }: IdempotentOptions,
+  context: ExecutionContext,
+  delivery: Delivery,
+): Promise<unknown> {
+  let id: unknown;
+  if (typeof key === 'function') id = await key(context);
+  else if (key) id = headerOf(delivery, key);
+  else id = delivery.id?.() ?? headerOf(delivery, KEY_HEADER);
+  return Array.isArray(id) ? id.map((part) => exact(part, delivery)) : exact(id, delivery);
+}
+
+function exact(part: unknown, { undecoded = [] }: Delivery): unknown {
+  if (Buffer.isBuffer(part)) return textOf(part);
+  if (typeof part !== 'string' || !(part.includes(REPLACEMENT) || part.includes('\0'))) return part;
+  const [source, ...others] = undecoded.filter((bytes) => bytes.toString() === part);
+  if (source && others.every((bytes) => bytes.equals(source))) return textOf(source);
+  if (!part.includes(REPLACEMENT)) return part;
+  throw invalidKey('holds U+FFFD, so decoding may have made two ids one. Send the id as text');
+}
+
+/** Part of the stored format. */
+function textOf(bytes: Buffer): string {
+  return isUtf8(bytes) && !bytes.includes(0) ? bytes.toString() : `bytes:${bytes.toString('hex')}`;
+}
