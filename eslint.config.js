@@ -1,6 +1,39 @@
 import js from '@eslint/js';
 import { defineConfig } from 'eslint/config';
+import { createNodeResolver, importX } from 'eslint-plugin-import-x';
 import ts from 'typescript-eslint';
+
+const LIBRARY = 'libs/idempotency/src';
+
+/** The folders that each layer may import besides its own. `testing/` may import any. */
+const LAYERS = {
+  client: [],
+  core: [],
+  postgres: ['core'],
+  redis: ['core'],
+  transport: ['core'],
+  typeorm: ['core', 'postgres'],
+  http: ['core', 'transport'],
+  messaging: ['core', 'transport'],
+  graphql: ['core', 'transport', 'http'],
+  nest: ['core', 'postgres', 'redis', 'transport', 'typeorm', 'http', 'messaging', 'graphql'],
+};
+
+const zones = Object.entries(LAYERS).map(([layer, below]) => ({
+  target: `${LIBRARY}/${layer}`,
+  from: LIBRARY,
+  except: [layer, ...below],
+  message: `${layer}/ may import ${below.join(', ') || 'no other folder'}.`,
+}));
+
+const OWN_NAME = {
+  regex: '^nestjs-idempotency-keys(/|$)',
+  message: 'Inside the library, import the file itself.',
+};
+const TYPEORM = {
+  regex: '^(@nestjs/)?typeorm(/|$)',
+  message: 'This layer knows no ORM: use typeorm/.',
+};
 
 export default defineConfig(
   { ignores: ['dist', 'build', 'coverage', '.data'] },
@@ -17,5 +50,22 @@ export default defineConfig(
     rules: {
       '@typescript-eslint/explicit-function-return-type': ['error', { allowExpressions: true }],
     },
+  },
+  {
+    files: [`${LIBRARY}/**/*.ts`],
+    plugins: { 'import-x': importX },
+    settings: {
+      'import-x/extensions': ['.ts'],
+      'import-x/resolver-next': [createNodeResolver({ extensionAlias: { '.js': ['.ts', '.js'] } })],
+    },
+    rules: {
+      'import-x/no-cycle': ['error', { ignoreExternal: true }],
+      'import-x/no-restricted-paths': ['error', { basePath: import.meta.dirname, zones }],
+      'no-restricted-imports': ['error', { patterns: [OWN_NAME] }],
+    },
+  },
+  {
+    files: [`${LIBRARY}/{client,core,postgres,redis,transport}/**/*.ts`],
+    rules: { 'no-restricted-imports': ['error', { patterns: [OWN_NAME, TYPEORM] }] },
   },
 );
