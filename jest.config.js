@@ -1,8 +1,30 @@
+import { availableParallelism } from 'node:os';
+
 const source = '<rootDir>/libs/idempotency/src';
 
-const project = (displayName, folders) => ({
+/** Tests that need more than Node, or take long. Every other spec file is part of `npm test`. */
+const APART = {
+  redis: ['redis/**/*.spec.ts', '**/*.redis.spec.ts'],
+  brokers: ['brokers/**/*.spec.ts'],
+  cluster: ['cluster/**/*.spec.ts'],
+  packaging: ['packaging/**/*.spec.ts'],
+};
+
+/** A pooler means nothing to these: they use no Postgres, start their own, or test what is far from it. */
+const NOT_THROUGH_PGBOUNCER = [
+  '{client,docs,unit}/**',
+  'apps/swagger.spec.ts',
+  'kit/{store-contract,unit-testing}.spec.ts',
+  'messages/older-nest.spec.ts',
+  'sample/local-postgres.spec.ts',
+];
+
+const project = (displayName, included, excluded = []) => ({
   displayName,
-  testMatch: folders.map((folder) => `<rootDir>/test/${folder}/**/*.spec.ts`),
+  testMatch: [
+    ...included.map((glob) => `<rootDir>/test/${glob}`),
+    ...excluded.map((glob) => `!**/test/${glob}`),
+  ],
   roots: ['<rootDir>/test'],
   // TypeORM keeps its entity metadata on the global object, and reads it while a file is torn down.
   testEnvironmentOptions: { globalsCleanup: 'off' },
@@ -22,21 +44,17 @@ const project = (displayName, folders) => ({
 
 export default {
   testTimeout: 60_000,
+  // The tests often wait for a server, so no core is kept free. More would use up its connections.
+  maxWorkers: Math.min(availableParallelism() + 1, 4),
   projects: [
-    project('default', [
-      'unit',
-      'http',
-      'postgres',
-      'messages',
-      'apps',
-      'client',
-      'kit',
-      'sample',
-      'docs',
-    ]),
-    project('redis', ['redis']),
-    project('brokers', ['brokers']),
-    project('cluster', ['cluster']),
-    project('packaging', ['packaging']),
+    project(
+      'default',
+      ['**/*.spec.ts'],
+      [
+        ...Object.values(APART).flat(),
+        ...(process.env.TEST_PGBOUNCER ? NOT_THROUGH_PGBOUNCER : []),
+      ],
+    ),
+    ...Object.entries(APART).map(([name, globs]) => project(name, globs)),
   ],
 };
