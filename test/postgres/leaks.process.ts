@@ -1,10 +1,13 @@
 // Sends many keys through one app, and reports what it holds before and after. It runs outside
 // Jest, whose sandbox slows every request and keeps objects of its own alive.
 import { Agent } from 'node:http';
+import { Session } from 'node:inspector/promises';
 import { BadRequestException, ServiceUnavailableException } from '@nestjs/common';
 import { startApp } from '../support/app.js';
 import { scripted } from '../support/scripted.controller.js';
 import { sleep, until } from '../support/waiting.js';
+
+const [warmUpKeys, keys] = process.argv.slice(2).map(Number);
 
 const { script, controller } = scripted();
 const hangUps = new Map();
@@ -13,24 +16,31 @@ script.handler = async ({ body: { n }, dataSource }) => {
   if (n % 10 === 1) throw new BadRequestException();
   if (n % 10 === 2) throw new ServiceUnavailableException();
   if (n % 10 === 3) await dataSource.transaction((manager) => manager.query('SELECT 1'));
-  if (hangUps.has(n)) await sleep(1, hangUps.get(n).abort());
+  if (n % 10 === 4) await sleep(1, hangUps.get(n).abort());
+  if (n % 10 === 5) await dataSource.query('INSERT INTO charges DEFAULT VALUES');
 };
 const t = await startApp({
   controllers: [controller],
   options: { onOutcome: () => ended++ },
-  typeorm: { extra: { idleTimeoutMillis: 0 } },
+  // A small pool is full after the warm-up, so it cannot grow later.
+  typeorm: { poolSize: 3, extra: { idleTimeoutMillis: 0 } },
+  nest: { logger: false },
 });
 
-let sent = 0;
+let [started, sent] = [0, 0];
 async function sendKeys(count) {
   const agent = new Agent({ keepAlive: true });
-  const last = sent + count;
+  const last = started + count;
+  const send = (n, signal) => {
+    sent++;
+    const request = { key: `key-${n}`, client: `client-${n}`, body: { n }, agent, signal };
+    return t.post('/run', request).catch(() => {});
+  };
   const client = async () => {
-    while (sent < last) {
-      const n = sent++;
-      if (n % 100 === 4) hangUps.set(n, new AbortController());
-      const signal = hangUps.get(n)?.signal;
-      await t.post('/run', { key: `key-${n}`, body: { n }, agent, signal }).catch(() => {});
+    while (started < last) {
+      const n = started++;
+      hangUps.set(n, new AbortController());
+      await Promise.all([send(n, hangUps.get(n).signal), n % 10 === 6 && send(n)]);
       hangUps.delete(n);
     }
   };
@@ -40,28 +50,45 @@ async function sendKeys(count) {
   await sleep(200);
 }
 
-async function holdings() {
-  const { engine } = t.idempotency;
-  const { pool } = await engine.store();
-  const { master, connectedQueryRunners } = t.dataSource.driver;
-  globalThis.gc();
-  const heapBytes = process.memoryUsage().heapUsed;
-  const held = {
-    timers: process.getActiveResourcesInfo().filter((name) => name === 'Timeout').length,
-    turns: engine.waitingRoom.turns.size,
-    unfinished: engine.activity.count,
-    permits: pool.freePermits,
-    waiters: pool.queue.size,
-    connectionsInUse: master.totalCount - master.idleCount + connectedQueryRunners.length,
-    errorListeners: Math.max(...master._clients.map((client) => client.listenerCount('error'))),
-    locks: await t.locks(),
-  };
-  return { held, heapBytes };
+/** Every live object, and every entry in one. Unlike bytes, this does not move as V8 compiles. */
+async function countLiveValues() {
+  const session = new Session();
+  session.connect();
+  const { result: prototype } = await session.post('Runtime.evaluate', {
+    expression: 'Object.prototype',
+  });
+  const { objects } = await session.post('Runtime.queryObjects', {
+    prototypeObjectId: prototype.objectId,
+  });
+  const { result } = await session.post('Runtime.callFunctionOn', {
+    objectId: objects.objectId,
+    functionDeclaration: `function () {
+      const { isMap, isSet } = process.getBuiltinModule('node:util').types;
+      const sizeOf = (it) =>
+        isMap(it) || isSet(it) ? it.size : ArrayBuffer.isView(it) ? 0 : Reflect.ownKeys(it).length;
+      return this.reduce((count, it) => count + 1 + sizeOf(it), 0);
+    }`,
+  });
+  session.disconnect();
+  return result.value;
 }
 
-await sendKeys(2000);
+async function holdings() {
+  const { master, connectedQueryRunners } = t.dataSource.driver;
+  const held = {
+    locks: await t.locks(),
+    openTransactions: await t.openTransactions(),
+    runners: connectedQueryRunners.length,
+    waiters: master.waitingCount,
+  };
+  globalThis.gc();
+  const heapBytes = process.memoryUsage().heapUsed;
+  return { held, heapBytes, liveValues: await countLiveValues() };
+}
+
+await sendKeys(warmUpKeys);
 const before = await holdings();
-await sendKeys(100_000);
+await sendKeys(keys);
 const after = await holdings();
 console.log(JSON.stringify({ before, after, records: await t.records() }));
 await t.close();

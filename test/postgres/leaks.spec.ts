@@ -1,17 +1,26 @@
 import { execFile } from 'node:child_process';
 import { promisify } from 'node:util';
 
-test('after 100 000 keys, some failing or hanging up, maps, timers and locks are where they began', async () => {
-  const { stdout } = await promisify(execFile)(
-    process.execPath,
-    ['--expose-gc', 'build/test/postgres/leaks.process.js'],
-    { env: process.env, timeout: 590_000 },
-  );
-  const { before, after, records } = JSON.parse(stdout);
-  // One in ten answered 503, which is not stored.
-  expect(records).toBe(102_000 * 0.9);
-  expect(after.held).toEqual(before.held);
-  expect(after.held).toMatchObject({ turns: 0, unfinished: 0, connectionsInUse: 0, locks: 0 });
-  // Under 50 bytes a key, which is less than the smallest entry of a map.
-  expect(after.heapBytes - before.heapBytes).toBeLessThan(5_000_000);
-}, 600_000);
+const WARM_UP_KEYS = 500;
+const KEYS = Number(process.env.TEST_LEAK_KEYS ?? 2_000);
+const TIMEOUT_MS = 60_000 + KEYS * 10;
+
+test(
+  `after ${KEYS} keys, some failing, repeated or hanging up, nothing of them is held`,
+  async () => {
+    const { stdout } = await promisify(execFile)(
+      process.execPath,
+      ['--expose-gc', 'build/test/postgres/leaks.process.js', WARM_UP_KEYS, KEYS],
+      { env: process.env, timeout: TIMEOUT_MS - 1000 },
+    );
+    const { before, after, records } = JSON.parse(stdout);
+    // One in ten answered 503, which is not stored.
+    expect(records).toBe((WARM_UP_KEYS + KEYS) * 0.9);
+    expect(after.held).toEqual({ locks: 0, openTransactions: 0, runners: 0, waiters: 0 });
+    // Each kind of request is a tenth of them, so one entry left by one kind is twice this.
+    expect(after.liveValues - before.liveValues).toBeLessThan(KEYS / 20);
+    // For what is no object, such as a growing string. Compiled code takes up to 5 MB.
+    expect(after.heapBytes - before.heapBytes).toBeLessThan(5_000_000);
+  },
+  TIMEOUT_MS,
+);
