@@ -1,14 +1,16 @@
-import { execFile } from 'node:child_process';
+import { execFile, spawn } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
+import { once } from 'node:events';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
 import { post } from '../../apps/demo/src/api-client.js';
 import { SampleProcess } from '../../apps/demo/src/sample-process.js';
 import { payment } from '../../apps/demo/src/tries.js';
-import { queryOnce, temporaryFolder } from '../../libs/local-postgres/src/index.js';
+import { freePort, queryOnce, temporaryFolder } from '../../libs/local-postgres/src/index.js';
 import { settlement } from '../chaos/workload.js';
 import { createDatabase } from '../support/database.js';
+import { until } from '../support/waiting.js';
 
 const MAIN = 'build/apps/payments/src/main.js';
 const run = promisify(execFile);
@@ -56,6 +58,28 @@ test('the printed curl line pays once; Ctrl-C stops everything; the data survive
   expect(bodyOf(second)).toBe(bodyOf(first));
   await sample.server.stop();
   await rm(folder, { recursive: true });
+});
+
+test.each(['SIGTERM', 'SIGINT'])('%s sent to npm alone stops `npm start`', async (signal) => {
+  const [PORT, { url }] = [await freePort(), await createDatabase()];
+  // The flag skips the build, which other tests are running from.
+  const npm = spawn('npm', ['start', '--ignore-scripts'], {
+    env: { PATH: process.env.PATH, PORT, DATABASE_URL: url, npm_config_update_notifier: false },
+    detached: true,
+  });
+  let [output, isClosed] = ['', false];
+  npm.stdout.on('data', (text) => (output += text));
+  // The app shares npm's output, so this waits for both.
+  const closed = once(npm, 'close').finally(() => (isClosed = true));
+  try {
+    await until(() => output.includes('Payments API'), 40_000);
+    npm.kill(signal);
+    await until(() => isClosed);
+  } finally {
+    if (!isClosed) process.kill(-npm.pid, 'SIGKILL');
+  }
+  expect(await closed).toEqual([0, null]);
+  await expect(fetch(`http://127.0.0.1:${PORT}`)).rejects.toThrow('fetch failed');
 });
 
 test('with DATABASE_URL, instances start together and know no demo credentials', async () => {
