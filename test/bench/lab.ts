@@ -5,7 +5,7 @@ import { Redis } from 'ioredis';
 import { LocalPostgres, queryOnce } from '../../libs/local-postgres/src/index.js';
 import { startAppProcess } from '../support/app-process.js';
 import { outsideFolder } from '../support/outside-install.js';
-import { startRedis } from '../support/redis-server.js';
+import { startRedis } from '../support/redis.js';
 import { startGenerator } from './load/generator-process.js';
 import { installOnNest10 } from './nest-10-install.js';
 import { RunningApp } from './running-app.js';

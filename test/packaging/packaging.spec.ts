@@ -11,7 +11,7 @@ import {
   pack,
   run,
 } from '../support/outside-install.js';
-import { startRedis } from '../support/redis-server.js';
+import { startRedis } from '../support/redis.js';
 import { NEST_10, NEST_11, NEST_12, REDIS_ONLY } from './stacks.js';
 import { describeRunningApp } from './suite/running-app.js';
 import { describeTarball } from './suite/tarball.js';

@@ -7,7 +7,7 @@ import { gate, sleep, until } from '../support/waiting.js';
 
 let redis, admin, key;
 beforeEach(async () => {
-  redis = await startRedis('--appendfsync', 'always');
+  redis = await startRedis({ appendfsync: 'always' });
   admin = redis.connect();
   key = newKey();
 });
@@ -72,6 +72,31 @@ test('Redis is full: 503 and no run', async () => {
   await admin.config('SET', 'maxmemory', 1);
   expect(refusal(await t.try())).toEqual(UNAVAILABLE);
   expect(t.script.runs).toBe(0);
+});
+
+test('Redis fills up: each handler that ran has its answer stored, and the rest do not run', async () => {
+  const t = await start();
+  t.script.handler = () => 'x'.repeat(200_000);
+  await t.try();
+  const used = Number(/used_memory:(\d+)/.exec(await admin.info('memory'))[1]);
+  await admin.config('SET', 'maxmemory', used + 1_000_000);
+  const statuses = [];
+  for (let i = 0; i < 15; i++) statuses.push((await t.post('/run')).status);
+  expect(new Set(statuses)).toEqual(new Set([201, 503]));
+  expect(t.script.runs).toBe(1 + statuses.filter((status) => status === 201).length);
+});
+
+test('Redis fills up under a handler: it keeps its lease, and its answer is replayed', async () => {
+  const t = await start();
+  const held = holdHandler(t);
+  const answer = t.try();
+  await held.reached;
+  await admin.config('SET', 'maxmemory', 1);
+  await sleep(400);
+  expect(await t.state()).toBe('in_flight');
+  held.open();
+  expect((await answer).status).toBe(201);
+  expect(await t.try()).toMatchObject({ replayed: true, text: 'done' });
 });
 
 describe('Redis goes down after the handler', () => {

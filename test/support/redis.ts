@@ -2,16 +2,19 @@ import { rm } from 'node:fs/promises';
 import { Redis } from 'ioredis';
 import { freePort, ServerProcess, temporaryFolder } from '../../libs/local-postgres/src/index.js';
 
-/** A private Redis with the settings that docs/stores.md asks for. */
-export async function startRedis(...settings) {
+/** A private Redis with the settings that docs/stores.md asks for. `settings` are as in redis.conf. */
+export async function startRedis(settings = {}) {
   const [port, folder] = [await freePort(), await temporaryFolder()];
-  const args = ['--bind', '127.0.0.1', '--port', String(port), '--dir', folder, '--save', ''];
-  args.push('--appendonly', 'yes', '--maxmemory-policy', 'noeviction', ...settings);
+  const all = { bind: '127.0.0.1', port, dir: folder, save: '', appendonly: 'yes', ...settings };
+  const args = Object.entries(all).flatMap(([name, value]) =>
+    [`--${name}`, value].flat().map(String),
+  );
   const clients = [];
   let server;
 
   const redis = {
     port,
+    url: `redis://127.0.0.1:${port}`,
     /** A client that is disconnected when the server is stopped. */
     connect(options) {
       const client = new Redis(port, '127.0.0.1', { retryStrategy: () => 50, ...options });
@@ -21,6 +24,7 @@ export async function startRedis(...settings) {
     async start() {
       const probe = redis.connect({ lazyConnect: true, retryStrategy: () => null });
       server = await new ServerProcess('redis-server', args).ready(() => probe.connect());
+      probe.disconnect();
     },
     kill: () => server.abort(),
     signal: (signal) => server.signal(signal),

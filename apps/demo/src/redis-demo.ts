@@ -1,10 +1,15 @@
 import { randomUUID } from 'node:crypto';
+import { rm } from 'node:fs/promises';
 import { Body, Controller, Module, Post } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { Redis } from 'ioredis';
 import { IdempotencyModule, Idempotent } from 'nestjs-idempotency-keys';
 import { RedisStore } from 'nestjs-idempotency-keys/redis';
-import { freePort, ServerProcess } from '../../../libs/local-postgres/src/index.js';
+import {
+  freePort,
+  ServerProcess,
+  temporaryFolder,
+} from '../../../libs/local-postgres/src/index.js';
 import { Config } from '../../payments/src/config.js';
 import { withMigratedDatabase } from '../../payments/src/database/data-source.js';
 import {
@@ -68,8 +73,17 @@ export async function runRedisDemo(databaseUrl: string): Promise<void> {
 }
 
 async function withPrivateRedis(work: (redis: Redis) => Promise<void>): Promise<void> {
-  const port = await freePort();
-  const flags = ['--bind', '127.0.0.1', '--port', String(port), '--save', ''];
+  const [port, folder] = [await freePort(), await temporaryFolder()];
+  const flags = [
+    '--bind',
+    '127.0.0.1',
+    '--port',
+    String(port),
+    '--dir',
+    folder,
+    '--appendonly',
+    'yes',
+  ];
   const redis = new Redis(port, '127.0.0.1', { lazyConnect: true, retryStrategy: () => null });
   redis.on('error', () => {}); // connect() and commands reject as well
   const server = await new ServerProcess('redis-server', flags).ready(() => redis.connect());
@@ -78,5 +92,6 @@ async function withPrivateRedis(work: (redis: Redis) => Promise<void>): Promise<
   } finally {
     redis.disconnect();
     await server.stop();
+    await rm(folder, { recursive: true });
   }
 }

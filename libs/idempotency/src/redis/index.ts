@@ -1,3 +1,3 @@
 export { RedisStore } from './redis.store.js';
 export type { RedisStoreOptions } from './redis.store.js';
-export type { RedisClient } from './scripts.js';
+export type { RedisClient } from './client.js';

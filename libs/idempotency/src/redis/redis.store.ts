@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import { ignore, LATE, within } from '../core/async.js';
+import { ignore } from '../core/async.js';
 import type {
   Claim,
   ClaimRequest,
@@ -10,8 +10,10 @@ import type {
   RecordId,
 } from '../core/store.js';
 import { integer, validated } from '../core/validated.js';
+import { inTime, keysFrom, PATIENCE_MS, type RedisClient } from './client.js';
 import { decodeRecord, encodeRecord, redisKey } from './record-format.js';
-import { defineScripts, type RedisClient, type Scripts } from './scripts.js';
+import { defineScripts, type Integer, type Scripts } from './scripts.js';
+import { SettingsGuard } from './settings-guard.js';
 
 export interface RedisStoreOptions {
   /** Default: `idempotency:`. */
@@ -20,10 +22,16 @@ export interface RedisStoreOptions {
   leaseMs?: number;
   /** Lets a retry take over a dead owner's key, so the handler may run twice. Default: false. */
   runAgainAfterCrash?: boolean;
+  /** Accepts a Redis that may evict keys or keeps no append-only file. Default: false. */
+  allowKeyLoss?: boolean;
 }
 
-/** ioredis queues commands while it reconnects; a request is not kept waiting longer than this. */
-const PATIENCE_MS = 5_000;
+const DEFAULTS = {
+  prefix: 'idempotency:',
+  leaseMs: 10_000,
+  runAgainAfterCrash: false,
+  allowKeyLoss: false,
+};
 
 const DISCONNECTED = new Set(['reconnecting', 'close', 'end']);
 
@@ -34,6 +42,7 @@ const NO_KEY: Claim = { commit: done, commitFailure: done, release: done, abando
 export class RedisStore implements IdempotencyStore {
   private readonly options: Required<RedisStoreOptions>;
   private readonly scripts: Scripts;
+  private readonly settings?: SettingsGuard;
 
   constructor(
     private readonly client: RedisClient,
@@ -46,14 +55,22 @@ export class RedisStore implements IdempotencyStore {
       prefix: ['text', (value) => typeof value === 'string'],
       leaseMs: integer(100, 3_600_000),
       runAgainAfterCrash: ['true or false', (value) => typeof value === 'boolean'],
+      allowKeyLoss: ['true or false', (value) => typeof value === 'boolean'],
     });
-    this.options = { prefix: 'idempotency:', leaseMs: 10_000, runAgainAfterCrash: false, ...given };
+    this.options = { ...DEFAULTS, ...given };
     this.scripts = defineScripts(client);
+    if (!this.options.allowKeyLoss) this.settings = new SettingsGuard(client);
+  }
+
+  async open(): Promise<void> {
+    await this.settings?.open();
   }
 
   async claim({ id, ttlMs, timeoutMs, patienceMs }: ClaimRequest): Promise<ClaimResult> {
     if (!id) return { state: 'claimed', claim: NO_KEY };
     if (DISCONNECTED.has(this.client.status)) throw new Error('Redis is not connected');
+    const deadline = performance.now() + Math.min(patienceMs, PATIENCE_MS);
+    await this.settings?.check(patienceMs);
     const { leaseMs, runAgainAfterCrash } = this.options;
     const [key, owner] = [this.keyOf(id), randomUUID()];
     // However short ttlMs is, the claim must not expire under a handler that is still allowed to run.
@@ -66,9 +83,9 @@ export class RedisStore implements IdempotencyStore {
       claimTtlMs,
       Number(runAgainAfterCrash),
     );
-    const reply = await inTime(claiming, patienceMs).catch((error: unknown) => {
+    const reply = await inTime(claiming, deadline - performance.now()).catch((error: unknown) => {
       // The claim may have been made, or may still be, for a handler that will never run.
-      const release = (): Promise<number> => this.scripts.release(key, owner);
+      const release = (): Promise<Integer> => this.scripts.release(key, owner);
       claiming.then(release, release).catch(ignore);
       throw error;
     });
@@ -85,12 +102,24 @@ export class RedisStore implements IdempotencyStore {
     if (state === 'in_flight' || state === 'unknown') return { state };
     return {
       state: 'finished',
-      record: { ...decodeRecord(value), expiresAt: new Date(expiresAt) },
+      record: { ...decodeRecord(value), expiresAt: new Date(Number(expiresAt)) },
     };
   }
 
   async forget(id: RecordId): Promise<boolean> {
-    return (await inTime(this.scripts.forget(this.keyOf(id)))) === 1;
+    return Number(await inTime(this.scripts.forget(this.keyOf(id)))) === 1;
+  }
+
+  async forgetClient(clientId: string): Promise<number> {
+    const start = this.keyOf({ clientId, key: '' });
+    let count = 0;
+    for await (const batch of keysFrom(this.client, start)) {
+      // A further separator marks a key of another store, whose prefix begins like this one.
+      const own = batch.filter((key) => !key.includes(':', start.length));
+      const removed = await inTime(Promise.all(own.map((key) => this.scripts.forget(key))));
+      count += removed.filter(Number).length;
+    }
+    return count;
   }
 
   private keyOf(id: RecordId): string {
@@ -102,9 +131,9 @@ export class RedisStore implements IdempotencyStore {
     const { leaseMs } = this.options;
     const renew = (): void => void scripts.lease(key, owner, leaseMs, claimTtlMs).catch(ignore);
     const heartbeat = setInterval(renew, leaseMs / 3).unref();
-    const end = (ending: Promise<number>): Promise<number> => {
+    const end = (ending: Promise<Integer>): Promise<number> => {
       clearInterval(heartbeat);
-      return inTime(ending);
+      return inTime(ending).then(Number);
     };
     const commit = async (record: NewRecord): Promise<void> => {
       if ((await end(scripts.finish(key, owner, ttlMs, encodeRecord(record)))) === 1) return;
@@ -122,10 +151,4 @@ export class RedisStore implements IdempotencyStore {
 function stateOf(reply: Buffer): 'claimed' | 'in_flight' | 'unknown' | undefined {
   const name = reply.toString('latin1', 0, 10);
   return name === 'claimed' || name === 'in_flight' || name === 'unknown' ? name : undefined;
-}
-
-async function inTime<T>(reply: Promise<T>, patienceMs = PATIENCE_MS): Promise<T> {
-  const result = await within(Math.min(patienceMs, PATIENCE_MS), reply);
-  if (result === LATE) throw new Error('Redis did not answer in time');
-  return result;
 }

@@ -1,12 +1,7 @@
-import type { Writable } from 'node:stream';
+import type { RedisClient } from './client.js';
 
-/** What is needed of an ioredis `Redis` or `Cluster`. */
-export interface RedisClient {
-  readonly status: string;
-  defineCommand(name: string, definition: { numberOfKeys: number; lua: string }): void;
-  /** The socket. A cluster has none. */
-  readonly stream?: Pick<Writable, 'cork' | 'uncork' | 'writableCorked'>;
-}
+/** Text, on a client with `stringNumbers`. */
+export type Integer = number | string;
 
 /** Each script takes the Redis key first, and answers in bytes. */
 export interface Scripts {
@@ -19,12 +14,12 @@ export interface Scripts {
     takeOver: number,
   ): Promise<Buffer>;
   /** A lease of 0 leaves the outcome unknown. */
-  lease(key: string, owner: string, leaseMs: number, ttlMs: number): Promise<number>;
-  finish(key: string, owner: string, ttlMs: number, record: Buffer): Promise<number>;
-  release(key: string, owner: string): Promise<number>;
+  lease(key: string, owner: string, leaseMs: number, ttlMs: number): Promise<Integer>;
+  finish(key: string, owner: string, ttlMs: number, record: Buffer): Promise<Integer>;
+  release(key: string, owner: string): Promise<Integer>;
   /** Resolves to nothing, a state's name, or the record and when it expires. */
-  find(key: string): Promise<[value: Buffer | null, expiresAt: number]>;
-  forget(key: string): Promise<number>;
+  find(key: string): Promise<[value: Buffer | null, expiresAt: Integer]>;
+  forget(key: string): Promise<Integer>;
 }
 
 // One string for each key, so that every script stays within one cluster slot. Its forms:
@@ -37,28 +32,33 @@ local function claim(owner, leaseMs) return string.format('claim %s %.0f', owner
 local function holder()
   local owner, leaseEnd = string.match(redis.call('GETRANGE', KEYS[1], 0, 79), '^claim (%S+) (%d+)$')
   return owner, owner and tonumber(leaseEnd) > now
+end
+-- A full Redis refuses a script only at its first write, and never refuses PEXPIRE. So work that
+-- has been let in can keep its lease and store its answer, while new claims are turned away.
+local function overwrite(value, ttlMs)
+  redis.call('PEXPIRE', KEYS[1], ttlMs)
+  redis.call('SET', KEYS[1], value, 'PX', ttlMs)
 end`;
 
 const BODIES: Record<keyof Scripts, string> = {
   claim: `
-    local mine = claim(ARGV[1], ARGV[2])
-    if redis.call('SET', KEYS[1], mine, 'NX', 'PX', ARGV[3]) then return 'claimed' end
     local owner, alive = holder()
-    if not owner then return redis.call('GET', KEYS[1]) end
+    local record = not owner and redis.call('GET', KEYS[1])
+    if record then return record end
     -- ioredis sends a command again if its reply was lost with the connection.
-    if owner ~= ARGV[1] then
+    if owner and owner ~= ARGV[1] then
       if alive then return 'in_flight' end
       if ARGV[4] ~= '1' then return 'unknown' end
     end
-    redis.call('SET', KEYS[1], mine, 'PX', ARGV[3])
+    redis.call('SET', KEYS[1], claim(ARGV[1], ARGV[2]), 'PX', ARGV[3])
     return 'claimed'`,
   lease: `
     if holder() ~= ARGV[1] then return 0 end
-    redis.call('SET', KEYS[1], claim(ARGV[1], ARGV[2]), 'PX', ARGV[3])
+    overwrite(claim(ARGV[1], ARGV[2]), ARGV[3])
     return 1`,
   finish: `
     if holder() ~= ARGV[1] then return 0 end
-    redis.call('SET', KEYS[1], string.format('record %.0f ', now) .. ARGV[3], 'PX', ARGV[2])
+    overwrite(string.format('record %.0f ', now) .. ARGV[3], ARGV[2])
     return 1`,
   release: `
     if holder() ~= ARGV[1] then return 0 end
@@ -68,8 +68,9 @@ const BODIES: Record<keyof Scripts, string> = {
     if owner then return { alive and 'in_flight' or 'unknown' } end
     return { redis.call('GET', KEYS[1]), now + redis.call('PTTL', KEYS[1]) }`,
   forget: `
-    local _, alive = holder()
-    if alive then return 0 end
+    if redis.call('TYPE', KEYS[1]).ok ~= 'string' then return 0 end
+    local owner, alive = holder()
+    if alive or not (owner or redis.call('GETRANGE', KEYS[1], 0, 6) == 'record ') then return 0 end
     return redis.call('DEL', KEYS[1])`,
 };
 
