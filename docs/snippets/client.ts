@@ -1,22 +1,26 @@
 import type { INestApplication } from '@nestjs/common';
 import { contentKey, idempotentFetch, UnsettledError } from 'nestjs-idempotency-keys/client';
 
-export async function pay(url: string, amount: number): Promise<unknown> {
+type Result =
+  | { state: 'paid'; payment: unknown }
+  | { state: 'needs_review'; key: string }
+  | { state: 'refused'; status: number };
+
+export async function pay(url: string, order: { id: string; amount: number }): Promise<Result> {
+  const key = `pay-order-${order.id}`;
   const response = await idempotentFetch(url, {
     method: 'POST',
     headers: { 'Content-Type': 'application/json' },
-    body: JSON.stringify({ amount, currency: 'EUR' }),
+    body: JSON.stringify({ amount: order.amount, currency: 'EUR' }),
+    key,
   });
-  if (!response.ok) throw new Error(`The payment was refused: ${response.status}`);
-  return response.json();
+  if (response.ok) return { state: 'paid', payment: await response.json() };
+  // A stored 5xx: the card may have been charged. Find out before you pay with another key.
+  if (response.status >= 500) return { state: 'needs_review', key };
+  return { state: 'refused', status: response.status };
 }
 
-export async function chooseKeys(
-  url: string,
-  body: FormData,
-  order: { id: string },
-): Promise<void> {
-  await idempotentFetch(url, { method: 'POST', body, key: `pay-order-${order.id}` });
+export async function keyByContent(url: string, body: FormData): Promise<void> {
   await idempotentFetch(url, { method: 'POST', body, key: contentKey });
 }
 

@@ -1,10 +1,10 @@
 import ky, { HTTPError } from 'ky';
 
-export function payWithKy(url: string, json: object): Promise<unknown> {
+export function payWithKy(url: string, json: object, key: string): Promise<unknown> {
   return ky
     .post(url, {
       json,
-      headers: { 'Idempotency-Key': crypto.randomUUID() },
+      headers: { 'Idempotency-Key': key },
       retry: {
         limit: 5,
         methods: ['post'],
