@@ -3,7 +3,6 @@ import { ConflictException, HttpException, UseInterceptors } from '@nestjs/commo
 import { NoFilesInterceptor } from '@nestjs/platform-express';
 import { contentKey, idempotentFetch, UnsettledError } from 'nestjs-idempotency-keys/client';
 import { MemoryStore } from 'nestjs-idempotency-keys/testing';
-import { pay } from '../../docs/snippets/client.js';
 import { closeApps, oneApp, useApp } from '../support/suite.js';
 import { gate, until } from '../support/waiting.js';
 import { answerWith, FAULTS, useLossyProxy } from './lossy-proxy.js';
@@ -24,12 +23,13 @@ const statuses = () => proxy.tries.map(({ status }) => status);
 const keys = () => [...new Set(proxy.tries.map(({ key }) => key))];
 
 describe('retries with one key', () => {
-  test('the documented call survives a lost answer; the next call is a new operation', async () => {
+  test('a call with no key survives a lost answer; the next call is a new operation', async () => {
     proxy.faults.push(FAULTS.lose);
-    expect(await pay(`${proxy.url}/run`, 7)).toMatchObject({ amount: 7 });
+    const pay = () => idempotentFetch(`${proxy.url}/run`, { method: 'POST' });
+    expect(await (await pay()).json()).toMatchObject({ amount: 1 });
     expect(keys()).toEqual([expect.stringMatching(/^[\da-f]{8}-[\da-f]{4}-4[\da-f-]{21}$/)]);
     expect(await t.charges()).toBe(1);
-    await pay(`${proxy.url}/run`, 7);
+    await pay();
     expect(await t.charges()).toBe(2);
   });
 
