@@ -1,4 +1,7 @@
-// `protection` names a file in app/protections, and `keysIn` the server that holds its keys.
+import { RELEASE } from '../support/released.js';
+
+// `protection` names a file in app/protections, `keysIn` the place that holds its keys, and
+// `install` an entry of installs.ts.
 
 export const UNPROTECTED = { name: 'unprotected', protection: 'unprotected' };
 export const POSTGRES = {
@@ -7,26 +10,35 @@ export const POSTGRES = {
   keysIn: 'postgres',
 };
 export const REDIS = { name: 'this library, Redis', protection: 'redis', keysIn: 'redis' };
+export const SEALED = { ...POSTGRES, name: 'this library, Postgres, sealed', protection: 'sealed' };
+export const RELEASED = { ...POSTGRES, name: `commit ${RELEASE.slice(0, 7)}`, install: 'release' };
 export const SEPARATE_COMMITS = {
   name: 'separate commits, Postgres',
   protection: 'separate-commits',
   keysIn: 'postgres',
 };
+export const DBOS = {
+  name: 'DBOS',
+  protection: 'dbos',
+  keysIn: 'dbos',
+  install: 'dbos',
+};
+
+/** A process of its own, to meet a rival that earlier scenarios have not warmed either. */
+export const fresh = (contender, warmUpJob) => ({ ...contender, warmUpJob });
 
 // The peer's range ends at Nest 10, so whatever it is compared with runs on that install too.
 const onNest10 = (contender) => ({
   ...contender,
   name: `${contender.name} (Nest 10)`,
-  nest10: true,
+  install: 'nest10',
 });
 
-export const UNPROTECTED_10 = onNest10(UNPROTECTED);
-export const REDIS_10 = onNest10(REDIS);
 export const PEER = onNest10({
   name: '@node-idempotency/nestjs, Redis',
   protection: 'node-idempotency',
   keysIn: 'redis',
 });
 
-export const ON_NEST_12 = [UNPROTECTED, POSTGRES, SEPARATE_COMMITS, REDIS];
-export const ON_NEST_10 = [UNPROTECTED_10, REDIS_10, PEER];
+export const ON_NEST_12 = [UNPROTECTED, POSTGRES, REDIS, SEPARATE_COMMITS];
+export const ON_NEST_10 = [...[UNPROTECTED, POSTGRES, REDIS].map(onNest10), PEER];

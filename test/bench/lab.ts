@@ -1,13 +1,12 @@
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { fileURLToPath } from 'node:url';
 import { Redis } from 'ioredis';
 import { LocalPostgres, queryOnce } from '../../libs/local-postgres/src/index.js';
 import { startAppProcess } from '../support/app-process.js';
 import { outsideFolder } from '../support/outside-install.js';
 import { startRedis } from '../support/redis.js';
+import { INSTALLS } from './installs.js';
 import { startGenerator } from './load/generator-process.js';
-import { installOnNest10 } from './nest-10-install.js';
 import { RunningApp } from './running-app.js';
 
 export const POSTGRES_SETTINGS = {
@@ -17,11 +16,9 @@ export const POSTGRES_SETTINGS = {
   // So that no checkpoint falls into one contender's turn.
   max_wal_size: '8GB',
   checkpoint_timeout: '1h',
-  max_connections: 200,
+  max_connections: 300,
 };
 export const REDIS_SETTINGS = { appendonly: 'yes', appendfsync: 'everysec' };
-
-const APP_FOLDER = fileURLToPath(new URL('app', import.meta.url));
 
 /** The private servers, the load generator and the contenders' processes. */
 export class Lab {
@@ -29,7 +26,7 @@ export class Lab {
   redis;
   generator;
   redisUrl;
-  private nest10Folder;
+  private readonly installs = {};
   private databases = 0;
   private readonly warmApps = new Map();
   private readonly cleanUps = [];
@@ -63,7 +60,7 @@ export class Lab {
   }
 
   async warmUp(app) {
-    await app.load({ durationMs: this.plan.warmUpMs });
+    await app.load({ ...app.contender.warmUpJob, durationMs: this.plan.warmUpMs });
     return app;
   }
 
@@ -75,8 +72,10 @@ export class Lab {
     const name = `bench_${++this.databases}`;
     await queryOnce(this.postgres.url, `CREATE DATABASE ${name}`);
     const databaseUrl = new URL(name, this.postgres.url).href;
-    const folder = contender.nest10 ? await (this.nest10Folder ??= this.install()) : APP_FOLDER;
+    const { install = 'checkout' } = contender;
+    const { folder, env } = await (this.installs[install] ??= this.install(install));
     const process = await startAppProcess(['--expose-gc', join(folder, 'main.js')], {
+      ...env,
       NODE_ENV: 'production',
       PROTECTION: contender.protection,
       DATABASE_URL: reach(databaseUrl),
@@ -85,10 +84,10 @@ export class Lab {
     return new RunningApp(contender, process, databaseUrl, this);
   }
 
-  private async install() {
+  private async install(name) {
     const workspace = await outsideFolder();
     this.own({ stop: () => rm(workspace, { recursive: true }) });
-    return installOnNest10(workspace, APP_FOLDER);
+    return INSTALLS[name](workspace);
   }
 
   private own(resource) {

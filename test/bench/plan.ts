@@ -1,42 +1,65 @@
 import { parseArgs } from 'node:util';
 
 const FULL = {
-  rounds: 15,
-  turnMs: 1_000,
-  warmUpMs: 10_000,
+  rounds: 11,
+  turnMs: 500,
+  warmUpMs: 5_000,
+  slowConnections: 200,
+  countedRequests: 320,
   storedKeys: 5_000_000,
   expiredKeys: 1_000_000,
-  sizedKeys: 10_000,
+  sizedKeys: 5_000,
 };
 const QUICK = {
   rounds: 1,
-  turnMs: 100,
-  warmUpMs: 100,
+  turnMs: 50,
+  warmUpMs: 0,
+  slowConnections: 20,
+  countedRequests: 32,
   storedKeys: 5_000,
   expiredKeys: 2_500,
-  sizedKeys: 200,
+  sizedKeys: 100,
 };
 
-const usage = (names) => `Usage: npm run bench -- [options]
-  --only a,b    Some of: ${names.join(', ')}
+/** Enough to see that the app, the installs and the counts still work. */
+const FEW = [
+  'first-call',
+  'peer-replay',
+  'slow-steps',
+  'step-round-trips',
+  'sealing',
+  'round-trips',
+];
+
+const usage = (usual, large) => `Usage: npm run bench -- [options]
+  --only a,b    Some of: ${[...usual, ...large].join(', ')}
+  --large       Adds those that write gigabytes: ${large.join(', ')}
   --rounds n    Default: ${FULL.rounds}
   --seconds n   Of each contender's turn in a round. Default: ${FULL.turnMs / 1000}
   --profile     Adds CPU time per request and a profile of the app (Linux)
-  --quick       Small and short: checks the counts, and judges no speed`;
+  --quick       Checks the counts of a few scenarios, or of all with --large. Its speeds mean nothing`;
 
 /** What to run, from the command line. */
-export function readPlan(names) {
+export function readPlan(usual, large) {
   const [text, flag] = [{ type: 'string' }, { type: 'boolean' }];
-  const { only, rounds, seconds, profile, quick, help } = parseArgs({
-    options: { only: text, rounds: text, seconds: text, profile: flag, quick: flag, help: flag },
-  }).values;
-  const plan = { ...(quick ? QUICK : FULL), scenarios: only?.split(',') ?? names, profile, quick };
+  const { values } = parseArgs({
+    options: {
+      ...{ only: text, rounds: text, seconds: text },
+      ...{ large: flag, profile: flag, quick: flag, help: flag },
+    },
+  });
+  const { only, rounds, seconds, profile, quick, help } = values;
+  const byDefault = quick && !values.large ? FEW : usual;
+  const scenarios = [
+    ...new Set([...(only?.split(',') ?? byDefault), ...(values.large ? large : [])]),
+  ];
+  const plan = { ...(quick ? QUICK : FULL), scenarios, profile, quick };
   if (rounds) plan.rounds = Number(rounds);
   if (seconds) plan.turnMs = seconds * 1000;
 
-  const isKnown = (name) => names.includes(name);
-  if (help || !(plan.scenarios.every(isKnown) && plan.rounds >= 1 && plan.turnMs > 0)) {
-    console.error(usage(names));
+  const isKnown = (name) => usual.includes(name) || large.includes(name);
+  if (help || !(scenarios.every(isKnown) && plan.rounds >= 1 && plan.turnMs > 0)) {
+    console.error(usage(usual, large));
     process.exit(help ? 0 : 2);
   }
   return plan;

@@ -12,7 +12,7 @@ export async function profile(lab, entrants) {
   const summaries = [];
   await mkdir(FOLDER, { recursive: true });
   for (const { name, app, job } of entrants) {
-    const longJob = { ...job, durationMs: 3 * lab.plan.turnMs };
+    const longJob = { ...job, durationMs: 6 * lab.plan.turnMs };
     const { sent, cpuProfile } = await app.load(longJob, async (run) => {
       await app.ask('profile/start');
       return { ...(await run()), cpuProfile: await app.ask('profile/stop') };
@@ -31,9 +31,9 @@ export async function profile(lab, entrants) {
 /** Medians of interleaved rounds, as for the speeds. */
 async function cpuRows(lab, entrants) {
   const turns = entrants.map(() => []);
-  for (let round = 0; round < lab.plan.rounds; round++) {
+  for (let round = 0; round < lab.plan.rounds / 2; round++) {
     for (const [i, { app, job }] of entrants.entries()) {
-      turns[i].push(await cpuPerRequest(lab, app, { ...job, durationMs: lab.plan.turnMs }));
+      turns[i].push(await cpuPerRequest(lab, app, { ...job, durationMs: 2 * lab.plan.turnMs }));
     }
   }
   return turns.map((own, i) => ({

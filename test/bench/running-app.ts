@@ -54,13 +54,14 @@ export class RunningApp {
   }
 
   private expectedCounts(job, { sent, decorated, keys: stormKeys }) {
-    const none = { payments: sent, keys: 0, replayed: 0, keysWithTwoAnswers: 0 };
+    const { rowsEach = 1 } = job;
+    const none = { payments: sent * rowsEach, keys: 0, replayed: 0, keysWithTwoAnswers: 0 };
     if (!this.contender.keysIn) return none;
     let keys = decorated;
     if (job.storm) keys = stormKeys;
     if (job.keys) keys = job.areKeysStored ? 0 : job.keys.length;
     const replayed = decorated - keys;
-    return { ...none, payments: sent - replayed, keys, replayed };
+    return { ...none, payments: (sent - replayed) * rowsEach, keys, replayed };
   }
 
   private async counts() {
@@ -68,6 +69,7 @@ export class RunningApp {
     const countKeys = {
       // Seeded keys expire within hours, so the index skips them.
       postgres: () => count(`idempotency_keys WHERE expires_at > now() + '20 hours'`),
+      dbos: () => count(`dbos.workflow_status WHERE status = 'SUCCESS'`),
       redis: () => this.lab.redis.dbsize(),
     }[this.contender.keysIn];
     return { payments: await count('payments'), keys: (await countKeys?.()) ?? 0 };

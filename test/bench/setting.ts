@@ -2,7 +2,7 @@ import { readFileSync } from 'node:fs';
 import { availableParallelism, cpus, totalmem, type } from 'node:os';
 import { queryOnce } from '../../libs/local-postgres/src/index.js';
 import { POSTGRES_SETTINGS, REDIS_SETTINGS } from './lab.js';
-import { PEER_VERSION } from './nest-10-install.js';
+import { PEER_VERSION } from './installs.js';
 import { CONNECTIONS } from './running-app.js';
 
 const versionOf = (name) =>
@@ -14,7 +14,7 @@ const listed = (settings) =>
     .join(', ');
 
 /** The hardware, the software and the method, as a Markdown list. */
-export async function describeSetting({ plan, postgres, redis }) {
+export async function describeSetting({ postgres, redis }) {
   const [{ server_version }] = await queryOnce(postgres.url, 'SHOW server_version');
   const redisVersion = /redis_version:(\S+)/.exec(await redis.info('server'))[1];
   return [
@@ -25,8 +25,8 @@ export async function describeSetting({ plan, postgres, redis }) {
     `The peer is @node-idempotency/nestjs ${PEER_VERSION}, on Nest 10 and TypeORM 0.3`,
     `Postgres ${server_version}: ${listed(POSTGRES_SETTINGS)}`,
     `Redis ${redisVersion}: ${listed(REDIS_SETTINGS)}`,
-    `One \`repository.save()\` a request, ${CONNECTIONS} connections, ${plan.rounds} interleaved ` +
-      `rounds of ${plan.turnMs / 1000} s. A ratio is the rounds' median (lowest–highest)`,
+    `Unless a section says otherwise, one \`repository.save()\` a request, on ${CONNECTIONS} connections`,
+    "The contenders take turns in every round. A ratio is the rounds' median (lowest–highest)",
   ]
     .map((line) => `- ${line}.`)
     .join('\n');

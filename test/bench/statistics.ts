@@ -17,7 +17,7 @@ export function latency(turns, share) {
   );
 }
 
-/** Throughput ratios, each taken within one round. */
-export function ratios(turns, baselineTurns) {
-  return turns.map((turn, round) => turn.perSecond / baselineTurns[round].perSecond);
+/** Ratios of a turn's `measure`, each taken within one round. */
+export function ratios(turns, baselineTurns, measure) {
+  return turns.map((turn, round) => measure(turn) / measure(baselineTurns[round]));
 }

@@ -1,4 +1,5 @@
-import { Body, Controller, Module, Post } from '@nestjs/common';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { Body, Controller, Headers, Module, Post } from '@nestjs/common';
 import { ModuleRef, NestFactory } from '@nestjs/core';
 import { InjectRepository, TypeOrmModule } from '@nestjs/typeorm';
 import { GaugesController } from './gauges.controller.js';
@@ -7,19 +8,44 @@ import { Payment } from './payment.entity.js';
 const { DATABASE_URL, PORT, PROTECTION } = process.env;
 
 // Each contender's process loads its own library and no other.
-const { imports, Protected, Pruner } = await import(`./protections/${PROTECTION}.js`);
+const protection = await import(`./protections/${PROTECTION}.js`);
+const { imports, Protected, Pruner, inSteps = withoutSteps } = protection;
+
+function withoutSteps(checkout) {
+  const call = (_name, work) => work();
+  return (body) => checkout(body, call, call);
+}
 
 @Controller()
 class PaymentsController {
+  private checkoutInSteps;
+
   constructor(
     @InjectRepository(Payment) private readonly payments,
     private readonly modules: ModuleRef,
   ) {}
 
+  onModuleInit() {
+    this.checkoutInSteps = inSteps(this.checkout.bind(this), this.modules);
+  }
+
   @Post('payments')
   @Protected()
   decorated(@Body() body) {
     return this.pay(body);
+  }
+
+  @Post('slow')
+  @Protected()
+  async slow(@Body() body) {
+    await sleep(body.waitMs);
+    return this.pay(body);
+  }
+
+  @Post('steps')
+  @Protected()
+  steps(@Body() body, @Headers('idempotency-key') key) {
+    return this.checkoutInSteps(body, key);
   }
 
   @Post('undecorated')
@@ -32,8 +58,17 @@ class PaymentsController {
     return this.modules.get(Pruner, { strict: false }).prune();
   }
 
-  private async pay({ amount, currency, items }) {
-    return { ...(await this.payments.save({ amount, currency })), items };
+  private async checkout(body, step, lastStep) {
+    const order = await step('order', () => this.pay(body));
+    const charge = await step('charge', async () => {
+      if (body.waitMs) await sleep(body.waitMs);
+      return { id: `charge-${order.id}` };
+    });
+    return { ...(await lastStep('receipt', () => this.pay(body))), chargeId: charge.id };
+  }
+
+  private async pay({ amount, currency, items, waitMs }) {
+    return { ...(await this.payments.save({ amount, currency })), items, waitMs };
   }
 }
 

@@ -4,7 +4,9 @@ import { fork } from 'node:child_process';
 export function startGenerator() {
   const child = fork(new URL('generator.js', import.meta.url), { serialization: 'advanced' });
   let waiting;
-  child.on('message', (result) => waiting.resolve(result));
+  child.on('message', ({ result, error }) =>
+    error ? waiting.reject(error) : waiting.resolve(result),
+  );
   child.on('exit', () => waiting?.reject(new Error('The load generator stopped')));
   return {
     pid: child.pid,

@@ -1,4 +1,5 @@
 import { randomUUID } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { Connection } from './connection.js';
 import { paymentBody } from './payment-body.js';
 
@@ -8,24 +9,30 @@ const LEAD_IN_MS = 100;
 /**
  * A closed loop. A job ends after `durationMs` or `requests`, and sends new keys unless it has
  * `keys` to repeat. In a `storm` all connections send one new key, and wait for each other.
+ * With `waitMs` the handler waits that long, so the connections start spread over one such wait.
  */
 class Load {
   private readonly start = performance.now();
   private readonly body;
+  private readonly leadInMs;
+  private readonly endMs;
   private readonly answerByKey = new Map();
   private readonly latencies = [];
   private readonly counts = { sent: 0, decorated: 0, replayed: 0, conflicts: 0, keys: 0 };
 
   constructor(private readonly job) {
-    this.body = paymentBody(job.bodyBytes);
+    this.body = paymentBody(job);
+    this.leadInMs = LEAD_IN_MS + 2 * (job.waitMs ?? 0);
+    this.endMs = this.leadInMs + (job.durationMs ?? Infinity);
   }
 
   async run(connections) {
     if (this.job.storm) await this.storms(connections);
-    else await Promise.all(connections.map((connection) => this.loop(connection)));
+    else await Promise.all(connections.map((it, i) => this.loop(it, i / connections.length)));
+    const timedMs = Math.min(this.elapsedMs, this.timedUntilMs) - this.leadInMs;
     return {
       ...this.counts,
-      perSecond: (this.latencies.length / (this.elapsedMs - LEAD_IN_MS)) * 1000,
+      perSecond: (this.latencies.length / timedMs) * 1000,
       latencies: this.latencies,
       keysWithTwoAnswers: [...this.answerByKey.values()].filter(({ size }) => size > 1).length,
     };
@@ -35,13 +42,19 @@ class Load {
     return performance.now() - this.start;
   }
 
-  private get isOver() {
-    const { durationMs = Infinity, requests = Infinity } = this.job;
-    return this.counts.sent >= requests || this.elapsedMs >= LEAD_IN_MS + durationMs;
+  /** The last requests of a slow route leave the app idle, so they are not timed. */
+  private get timedUntilMs() {
+    return this.job.waitMs ? this.endMs : Infinity;
   }
 
-  private async loop(connection) {
-    const { keys, decoratedEvery = 1 } = this.job;
+  private get isOver() {
+    const { requests = Infinity } = this.job;
+    return this.counts.sent >= requests || this.elapsedMs >= this.endMs;
+  }
+
+  private async loop(connection, place) {
+    const { keys, decoratedEvery = 1, waitMs } = this.job;
+    if (waitMs) await sleep(place * waitMs);
     while (!this.isOver) {
       const turn = this.counts.sent;
       const isDecorated = (turn + 1) % decoratedEvery === 0;
@@ -66,7 +79,7 @@ class Load {
   /** A 409 is no answer: the request is sent again at once, and its clock keeps running. */
   private async send(connection, key, isDecorated) {
     const { counts, body } = this;
-    const path = isDecorated ? '/payments' : '/undecorated';
+    const path = isDecorated ? (this.job.path ?? '/payments') : '/undecorated';
     const sentAt = this.elapsedMs;
     counts.sent++;
     let answer;
@@ -80,14 +93,21 @@ class Load {
     if (isDecorated) counts.decorated++;
     if (answer.replayed) counts.replayed++;
     const answeredAt = this.elapsedMs;
-    if (answeredAt >= LEAD_IN_MS) this.latencies.push(answeredAt - sentAt);
+    if (answeredAt >= this.leadInMs && answeredAt < this.timedUntilMs)
+      this.latencies.push(answeredAt - sentAt);
     return answer;
   }
 }
 
-process.on('message', async (job) => {
+async function runJob(job) {
   const opening = Array.from({ length: job.connections }, () => Connection.open(job.port));
   const connections = await Promise.all(opening);
-  process.send(await new Load(job).run(connections));
-  for (const connection of connections) connection.close();
-});
+  return new Load(job).run(connections).finally(() => connections.forEach((it) => it.close()));
+}
+
+process.on('message', (job) =>
+  runJob(job).then(
+    (result) => process.send({ result }),
+    (error) => process.send({ error }),
+  ),
+);

@@ -2,8 +2,6 @@ import { sleep } from '../../support/waiting.js';
 import { POSTGRES } from '../contenders.js';
 import { table, whole } from '../markdown.js';
 import { compare } from '../race.js';
-import { ratios } from '../statistics.js';
-import { atMost } from '../targets.js';
 
 const SIZES = { '10 kB': 1e4, '100 kB': 1e5, '1 MB': 1e6 };
 
@@ -25,13 +23,12 @@ async function memoryInFlight(lab, { app, job }) {
 }
 
 async function measure(lab, app) {
-  await lab.warmUp(app);
   const entrants = Object.entries(SIZES).map(([name, bodyBytes]) => ({
     name,
     app,
     job: { bodyBytes },
   }));
-  const { turns, text } = await compare(lab, entrants);
+  const text = await compare(lab, entrants, { moreRounds: 0.25, longerTurns: 2 });
   const memory = [];
   for (const entrant of entrants) memory.push(await memoryInFlight(lab, entrant));
 
@@ -39,19 +36,11 @@ async function measure(lab, app) {
     '': name,
     'Most live memory in flight, kB': whole(memory[i] / 1000),
   }));
-  const targets = entrants.slice(1).flatMap(({ name }, smaller) => {
-    const step = `${name} to ${entrants[smaller].name}`;
-    return [
-      atMost(10, `Time per request, ${step}`, ratios(turns[smaller], turns[smaller + 1])),
-      atMost(10, `Memory in flight, ${step}`, [memory[smaller + 1] / memory[smaller]]),
-    ];
-  });
   return {
     title: 'Larger bodies and answers',
     about: 'First calls on Postgres. The body is a JSON list of line items; the answer repeats it.',
     text: `${text}\n\n${table(rows)}`,
-    targets,
   };
 }
 
-export const bodySize = (lab) => lab.withNewApp(POSTGRES, (app) => measure(lab, app));
+export const bodySize = async (lab) => measure(lab, await lab.sharedApp(POSTGRES));

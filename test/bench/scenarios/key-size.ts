@@ -30,6 +30,5 @@ export async function keySize(lab) {
     title: 'Bytes per key',
     about: `${whole(job.requests)} UUID keys, with answers of ${whole(postgres.answer)} bytes.`,
     text: table(Object.entries(bytes).map(([where, size]) => ({ '': where, Bytes: whole(size) }))),
-    targets: [],
   };
 }

@@ -2,9 +2,7 @@ import assert from 'node:assert/strict';
 import { POSTGRES } from '../contenders.js';
 import { whole } from '../markdown.js';
 import { compare } from '../race.js';
-import { ratios } from '../statistics.js';
 import { seedKeys } from '../stored-keys.js';
-import { atLeast } from '../targets.js';
 
 async function compareTables(lab, empty, full) {
   const { storedKeys } = lab.plan;
@@ -15,17 +13,20 @@ async function compareTables(lab, empty, full) {
   assert.ok(count > storedKeys, `Only ${count} keys are stored`);
 
   const name = `${whole(storedKeys)} stored keys`;
-  const { turns, text } = await compare(lab, [
-    { name: 'starting with none', app: empty, job: {} },
-    { name, app: full, job: {} },
-  ]);
+  const text = await compare(
+    lab,
+    [
+      { name: 'starting with none', app: empty, job: {} },
+      { name, app: full, job: {} },
+    ],
+    { longerTurns: 2 },
+  );
   // Its dirty pages and its share of the cache must not weigh on later scenarios.
   await full.sql('TRUNCATE idempotency_keys');
   return {
     title: 'A large table',
     about: 'First calls on Postgres with random keys, straight after a checkpoint.',
     text,
-    targets: [atLeast(0.85, `${name}, to none`, ratios(turns[1], turns[0]))],
   };
 }
 

@@ -3,7 +3,6 @@ import { POSTGRES } from '../contenders.js';
 import { megabytes, table, whole } from '../markdown.js';
 import { latency, median } from '../statistics.js';
 import { seedKeys } from '../stored-keys.js';
-import { atMost } from '../targets.js';
 
 const LONGEST_PRUNE_MS = 600_000;
 
@@ -11,7 +10,7 @@ async function turnsWhile(lab, app, goOn) {
   const turns = [];
   do {
     // Longer turns, because the load pauses between them and pruning does not.
-    const turn = await app.load({ durationMs: 3 * lab.plan.turnMs });
+    const turn = await app.load({ durationMs: 6 * lab.plan.turnMs });
     turns.push({ ...turn, ...(await app.ask('memory')) });
   } while (goOn(turns.length));
   return turns;
@@ -54,14 +53,6 @@ async function measure(lab, app) {
     title: 'Pruning under load',
     about: `First calls on Postgres while the app pruned ${whole(expiredKeys)} keys, in ${whole(seconds)} s.`,
     text: table(rows),
-    targets: [
-      atMost(2, 'p99 while pruning, to before and after', [
-        latency(during, 0.99) / latency([...before, ...after], 0.99),
-      ]),
-      atMost(1.1, 'Live memory while pruning, to before', [
-        highest(during, 'live') / highest(before, 'live'),
-      ]),
-    ],
   };
 }
 

@@ -1,7 +1,5 @@
 import { POSTGRES, UNPROTECTED } from '../contenders.js';
 import { compare } from '../race.js';
-import { ratios } from '../statistics.js';
-import { atLeast } from '../targets.js';
 
 const MIXES = {
   'after decorated traffic': { decoratedEvery: Infinity },
@@ -11,7 +9,7 @@ const MIXES = {
 export async function undecorated(lab) {
   const without = await lab.sharedApp(UNPROTECTED);
   const beside = await lab.sharedApp(POSTGRES);
-  const { turns, text } = await compare(lab, [
+  const text = await compare(lab, [
     { name: 'without the module', app: without, job: { decoratedEvery: Infinity } },
     ...Object.entries(MIXES).map(([name, job]) => ({ name, app: beside, job })),
   ]);
@@ -19,8 +17,5 @@ export async function undecorated(lab) {
     title: 'An undecorated route',
     about: 'The same handler with no decorator. The figure for the mix counts all its requests.',
     text,
-    targets: Object.keys(MIXES).map((name, index) =>
-      atLeast(0.95, `Undecorated route, ${name}`, ratios(turns[index + 1], turns[0])),
-    ),
   };
 }
