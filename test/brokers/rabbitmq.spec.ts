@@ -4,6 +4,8 @@ import { createQueue } from './rabbitmq/queue.js';
 import { acknowledgementTests } from './rabbitmq/acknowledgement.js';
 import { deadLetterTests } from './rabbitmq/dead-letters.js';
 import { lifecycleTests } from './rabbitmq/lifecycle.js';
+import { outageTests } from './rabbitmq/outages.js';
+import { retryTests } from './rabbitmq/retries.js';
 import { startRabbitMq } from './servers.js';
 
 // One file, because the server takes long to start.
@@ -24,4 +26,6 @@ afterAll(async () => {
 
 describe('acknowledgement', () => acknowledgementTests(queue));
 describe('dead letters', () => deadLetterTests(queue));
+describe('a message that keeps failing', () => retryTests(queue));
+describe('messages that wait', () => outageTests(queue));
 describe('start-up, crashes and shutdown', () => lifecycleTests(queue));

@@ -4,10 +4,13 @@ import { connect as connectTcp } from 'node:net';
 import { delimiter, join } from 'node:path';
 import { connect as connectNats } from '@nats-io/transport-node';
 import { connect as connectAmqp } from 'amqplib';
+import { Kafka, logLevel } from 'kafkajs';
 import { freePort, ServerProcess, temporaryFolder } from '../../libs/local-postgres/src/index.js';
 
 // Debian's rabbitmq-server on PATH is a wrapper that switches user, so the real script comes first.
-const PATH = ['/usr/lib/rabbitmq/bin', process.env.PATH, '/usr/sbin'].join(delimiter);
+// RABBITMQ_BIN names the folders of another RabbitMQ and its Erlang, in the form of PATH.
+const { RABBITMQ_BIN = '/usr/lib/rabbitmq/bin' } = process.env;
+const PATH = [RABBITMQ_BIN, process.env.PATH, '/usr/sbin'].join(delimiter);
 
 function stopper(folder, ...servers) {
   return async () => {
@@ -67,4 +70,17 @@ export async function startNats() {
     (await connectNats({ servers })).close(),
   );
   return { servers, stop: stopper(folder, server) };
+}
+
+/** librdkafka's mock cluster, which speaks Kafka's protocol on loopback for as long as kcat runs. */
+export async function startKafkaCluster() {
+  // The mock cluster replaces the list of brokers, which kcat demands all the same.
+  const args = ['-b', `127.0.0.1:${await freePort()}`, '-X', 'test.mock.num.brokers=1'];
+  const server = new ServerProcess('kcat', [...args, '-C', '-t', 'idle']);
+  let client;
+  await server.ready(async () => {
+    const [, broker] = /replaced with (127\.0\.0\.1:\d+)/.exec(server.output);
+    client = { brokers: [broker], logLevel: logLevel.NOTHING };
+  });
+  return { client, kafka: new Kafka(client), stop: () => server.abort() };
 }

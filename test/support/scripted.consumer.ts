@@ -4,6 +4,7 @@ import { InjectRepository } from '@nestjs/typeorm';
 import { IdempotencyService, Idempotent } from 'nestjs-idempotency-keys';
 import { Charge } from './charge.entity.js';
 import { startApp } from './app.js';
+import { TcpProxy } from './tcp-proxy.js';
 
 /**
  * A consumer whose handler runs `handler`, by default saving one charge. `options` go to
@@ -33,6 +34,12 @@ export function consumer(config = {}) {
     decorate(Scripted.prototype, 'handle', descriptor);
   }
   return Object.assign(script, { controller: Scripted });
+}
+
+/** A handler that saves a charge, and then throws if the amount is 13. */
+export async function failsOn13({ save, data }) {
+  await save();
+  if (data.amount === 13) throw new Error('Unlucky');
 }
 
 /** A handler that saves a charge, and then throws on its first run. */
@@ -66,7 +73,27 @@ export async function startConsumers(microservice, consumers, config = {}) {
   return { ...t, deadLetters, types: () => t.outcomes.map(({ type }) => type) };
 }
 
-export const closeConsumers = () => Promise.all(started.splice(0).map((t) => t.close()));
+const proxies = [];
+
+export async function closeConsumers() {
+  await Promise.all(started.splice(0).map((t) => t.close()));
+  await Promise.all(proxies.splice(0).map((proxy) => proxy.stop()));
+}
+
+/** A database with the tests' tables, and no consumer yet. */
+export async function preparedDatabase() {
+  const t = await startApp();
+  await t.close();
+  return t.database;
+}
+
+/** A database that is away from `proxy.refuse()` until `proxy.accept()`. */
+export async function unreliableDatabase() {
+  const database = await preparedDatabase();
+  const proxy = await TcpProxy.start(database.url);
+  proxies.push(proxy);
+  return { proxy, database: { ...database, url: proxy.url } };
+}
 
 /** Makes the next commit that saves a charge fail, after the handler has returned. */
 export function failNextCommit(t) {

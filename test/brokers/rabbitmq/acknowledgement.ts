@@ -76,7 +76,8 @@ export function acknowledgementTests(queue) {
       server: { prefetchCount: 2 },
     });
     for (const id of ['m1', 'm1']) await queue.publish(id);
-    expect((await queue.answered(1))[0]).toBe('requeue m1');
+    await until(() => t.outcomes.length > 0);
+    expect(queue.answers).toEqual([]);
     held.open();
     await until(async () => (await queue.answered(1)).filter((a) => a === 'ack m1').length === 2);
     expect(await t.charges()).toBe(1);

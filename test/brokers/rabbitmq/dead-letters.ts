@@ -77,6 +77,17 @@ export function deadLetterTests(queue) {
     const onDeadLetter = () => ++calls > 1 || Promise.reject(new Error('Not now'));
     await queue.consume([consumer({ options: { onDeadLetter } })]);
     await queue.publish(undefined);
-    expect(await queue.answered(2)).toEqual(['requeue undefined', 'drop undefined']);
+    expect([await queue.answered(1), calls]).toEqual([['drop undefined'], 2]);
+  });
+
+  test('an id that has lost bytes in decoding is refused, not taken for another', async () => {
+    const t = await queue.consume([consumer()]);
+    await queue.publish('m\uFFFD');
+    for (const last of [0xfe, 0xff, 0xfe]) {
+      await queue.publish(undefined, { headers: { 'idempotency-key': Buffer.from([0x6d, last]) } });
+    }
+    await queue.answered(4);
+    expect(t.deadLetters).toMatchObject([{ reason: 'idempotency_key_invalid' }]);
+    expect(t.types().slice(1)).toEqual(['executed', 'executed', 'replayed']);
   });
 }

@@ -1,21 +1,13 @@
 import { Transport } from '@nestjs/microservices';
 import { ServerProcess } from '../../../libs/local-postgres/src/index.js';
-import { startApp } from '../../support/app.js';
-import { consumer } from '../../support/scripted.consumer.js';
-import { TcpProxy } from '../../support/tcp-proxy.js';
+import { consumer, preparedDatabase, unreliableDatabase } from '../../support/scripted.consumer.js';
 import { gate, until } from '../../support/waiting.js';
-
-/** A database with the tests' tables, and no consumer yet. */
-async function preparedDatabase() {
-  const t = await startApp();
-  await t.close();
-  return t.database;
-}
 
 export function lifecycleTests(queue) {
   test.each([
     [{ noAck: true }, 'Set noAck: false'],
     [{ queueOptions: {} }, 'Set queueOptions.deadLetterExchange, or "onDeadLetter"'],
+    [{ queueOptions: { arguments: { 'x-delivery-limit': 0 } } }, 'an x-delivery-limit above 0'],
   ])('a server with %j does not start, and takes no message', async (server, advice) => {
     await queue.publish('m1');
     const options = { onDeadLetter: undefined };
@@ -41,16 +33,13 @@ export function lifecycleTests(queue) {
     expect([t.types(), await t.charges()]).toEqual([[redelivery], 1]);
   });
 
-  test('the answer to COMMIT is lost: the message comes back as a duplicate', async () => {
-    const database = await preparedDatabase();
-    const proxy = await TcpProxy.start(database.url);
-    const t = await queue.consume([consumer()], { database: { ...database, url: proxy.url } });
+  test('the answer to COMMIT is lost: the message is tried again, as a duplicate', async () => {
+    const { database, proxy } = await unreliableDatabase();
+    const t = await queue.consume([consumer()], { database });
     void proxy.cutAtCommit('after', 'consumer:Billing');
     await queue.publish('m1');
-    expect(await queue.answered(2)).toEqual(['requeue m1', 'ack m1']);
+    expect(await queue.answered(1)).toEqual(['ack m1']);
     expect([t.types(), await t.charges()]).toEqual([['failed', 'replayed'], 1]);
-    await t.close();
-    await proxy.stop();
   });
 
   test('shutdown finishes and acknowledges the running message, and returns the rest', async () => {

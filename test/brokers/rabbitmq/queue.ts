@@ -4,9 +4,10 @@ import { startConsumers } from '../../support/scripted.consumer.js';
 import { until } from '../../support/waiting.js';
 
 /** A new queue with a dead-letter queue behind it, consumed one message at a time. */
-export async function createQueue(url, connection) {
+export async function createQueue(url, connection, { hasExchange = true, ...settings } = {}) {
   const [queue, dead] = [randomUUID(), randomUUID()];
-  const queueOptions = { deadLetterExchange: '', deadLetterRoutingKey: dead };
+  const exchange = hasExchange && { deadLetterExchange: '', deadLetterRoutingKey: dead };
+  const queueOptions = { ...exchange, arguments: settings };
   const options = { urls: [url], queue, queueOptions, noAck: false, prefetchCount: 1 };
   const channel = await connection.createConfirmChannel();
   await channel.assertQueue(queue, queueOptions);
@@ -33,6 +34,20 @@ export async function createQueue(url, connection) {
 
   return {
     options,
+    answers,
+    version: parseInt(connection.connection.serverProperties.version),
+    /** Puts a queue with other settings in place of this one. */
+    async redeclare(others) {
+      Object.assign(this, await createQueue(url, connection, others));
+    },
+    /** Takes the first message and returns it, as a consumer that crashes would. */
+    async spendDeliveries(count) {
+      for (let spent = 0; spent < count; spent++) {
+        const doomed = await connection.createChannel();
+        await until(() => doomed.get(queue));
+        await doomed.close();
+      }
+    },
     answered: (count) => until(() => answers.length >= count && [...answers]),
     consume: (consumers, { server, ...config } = {}) =>
       startConsumers({ strategy: recordingServer(server) }, consumers, config),
@@ -46,3 +61,10 @@ export async function createQueue(url, connection) {
     nextDeadLetter: async () => (await until(() => channel.get(dead, { noAck: true }))).properties,
   };
 }
+
+/** The settings of a quorum queue that has no dead-letter exchange. */
+export const quorum = (limit) => ({
+  hasExchange: false,
+  'x-queue-type': 'quorum',
+  ...(limit !== undefined && { 'x-delivery-limit': limit }),
+});

@@ -3,15 +3,19 @@ import type { Observable } from 'rxjs';
 import type { Engine } from '../core/engine.js';
 import { cannotProtect } from '../transport/handler.js';
 import { metadata, NEST } from '../transport/metadata.js';
-import { type Broker, brokerOf } from './brokers.js';
+import type { Listener, Receiver } from './attempt.js';
+import type { Broker } from './broker.js';
 import type { Consumer } from './consumer.js';
-import { type Listener, type Receiver, Settlement } from './settlement.js';
+import { Kafka, type KafkaServer } from './kafka.js';
+import { RabbitMq, type RmqServer } from './rabbitmq.js';
+import { Inbox } from './settlement.js';
 
 /** `Transport.RMQ` and `Transport.KAFKA` in @nestjs/microservices, an optional peer. */
 const BROKER_TRANSPORTS: unknown[] = [5, 6];
 
 interface Server {
   listen(callback: (error?: unknown) => void): unknown;
+  close(): unknown;
   getHandlers(): Map<unknown, Listener>;
 }
 
@@ -27,12 +31,15 @@ export function settleBrokerMessages(
   const registry = modules as { getRpcTargetRegistry?(): Observable<Server> };
   if (!registry.getRpcTargetRegistry) return assertNoBroker(consumers);
   registry.getRpcTargetRegistry().subscribe((server) => {
-    const broker = brokerOf(server, engine.stopping);
+    const broker = consumers.length > 0 && brokerOf(server);
     if (!broker) return;
+    const inbox = new Inbox(engine, broker);
+    const close = server.close.bind(server);
+    server.close = () => inbox.close(close);
     const listen = server.listen.bind(server);
     server.listen = (callback) => {
       try {
-        wrapListeners(server.getHandlers(), broker, engine, consumers);
+        wrapListeners(server.getHandlers(), inbox, consumers);
       } catch (error) {
         return callback(error);
       }
@@ -53,32 +60,41 @@ function assertNoBroker(consumers: Consumer[]): void {
   throw cannotProtect(exposed.handler.label, why);
 }
 
+/** Goes by the server's members, because an app can give a server any `transportId`. */
+function brokerOf(server: object): Broker | undefined {
+  if ('queueOptions' in server) return new RabbitMq(server as RmqServer);
+  if ('groupId' in server) return new Kafka(server as KafkaServer);
+  return undefined;
+}
+
 function wrapListeners(
   listeners: Map<unknown, Listener>,
-  broker: Broker,
-  engine: Engine,
+  inbox: Inbox,
   consumers: Consumer[],
 ): void {
   for (const [pattern, head] of listeners) {
-    const receivers = receiversOf(head, consumers);
-    if (!receivers.some(({ consumer }) => consumer)) continue;
-    for (const { consumer } of receivers) {
-      const problem = consumer && broker.problem(!!consumer.options.onDeadLetter);
+    const chain = chainOf(head);
+    // Nest tags each listener with its decorator's `extras`.
+    const owners = chain.map(({ extras }) =>
+      consumers.find(({ handler }) => metadata(NEST.extras, handler.method) === extras),
+    );
+    const first = owners.find((consumer) => consumer);
+    if (!first) continue;
+    const receivers = chain.map((listener, index): Receiver => {
+      const consumer = owners[index] ?? first;
+      const problem = inbox.broker.problem(!!consumer.options.onDeadLetter);
       if (problem) throw cannotProtect(consumer.handler.label, problem);
-    }
+      return { listener, consumer, isDecorated: !!owners[index] };
+    });
     // Unchained, each handler has a context, a request scope and an ending of its own.
-    for (const { listener } of receivers) listener.next = undefined;
-    const settling: Listener = (data, context) =>
-      new Settlement(engine, broker, receivers, data, context).run();
+    for (const listener of chain) listener.next = undefined;
+    const settling: Listener = (data, context) => inbox.receive(receivers, [data, context]);
     listeners.set(pattern, Object.assign(settling, head));
   }
 }
 
-/** Nest chains the event handlers of one pattern, and tags each with its decorator's `extras`. */
-function receiversOf(listener: Listener, consumers: Consumer[]): Receiver[] {
-  const { extras, isEventHandler, next } = listener;
-  const consumer = consumers.find(
-    ({ handler }) => metadata(NEST.extras, handler.method) === extras,
-  );
-  return [{ listener, consumer }, ...(isEventHandler && next ? receiversOf(next, consumers) : [])];
+/** Nest chains the event handlers of one pattern. */
+function chainOf(listener: Listener): Listener[] {
+  const { isEventHandler, next } = listener;
+  return [listener, ...(isEventHandler && next ? chainOf(next) : [])];
 }

@@ -35,7 +35,8 @@ export function describeConsumers(handlers: Handler[], defaults: SharedOptions):
 }
 
 function describeConsumer(handler: Handler, defaults: SharedOptions): Consumer {
-  const options = { onDeadLetter: defaults.onDeadLetter, ...handler.options };
+  const { onDeadLetter, maxAttempts } = defaults;
+  const options = { onDeadLetter, maxAttempts, ...handler.options };
   const name = options.consumer ?? options.clientId ?? handler.label;
   if (typeof name === 'function') {
     // Two consumers of one message would compute the same scope, and one would never run.

@@ -15,7 +15,7 @@ export async function reportDeadLetter(
     await options.onDeadLetter?.(error, context);
     return true;
   } catch (failure) {
-    logError('onDeadLetter failed, so the message is left to be delivered again', failure);
+    logError('onDeadLetter failed, so the message is tried again', failure);
     return false;
   }
 }

@@ -2,15 +2,31 @@ import { invalidKey } from '../core/identity.js';
 
 // Nest's contexts are told apart by their methods, since @nestjs/microservices is an optional peer.
 
+export interface RmqMessage {
+  content: Buffer;
+  fields: { consumerTag: string; redelivered: boolean; routingKey: string };
+  properties: {
+    messageId?: string;
+    replyTo?: string;
+    correlationId?: string;
+    headers?: Record<string, unknown>;
+  };
+}
+
+/** amqplib's `ConfirmChannel`. */
+export interface RmqChannel {
+  connection: { serverProperties: { version: string } };
+  ack(message: object): void;
+  nack(message: object, all: boolean, requeue: boolean): void;
+  cancel(consumerTag: string): Promise<unknown>;
+  sendToQueue(queue: string, body: Buffer, options: object, done: (error: unknown) => void): void;
+  once(event: 'close', listener: () => void): void;
+}
+
 export interface RmqContext {
   getPattern(): string;
-  getMessage(): {
-    properties: { messageId?: string; replyTo?: string; correlationId?: string; headers?: object };
-  };
-  getChannelRef(): {
-    ack(message: object): void;
-    nack(message: object, all: boolean, requeue: boolean): void;
-  };
+  getMessage(): RmqMessage;
+  getChannelRef(): RmqChannel;
 }
 
 export interface KafkaMessage {

@@ -1,0 +1,75 @@
+import {
+  type Broker,
+  type Custody,
+  type Deserializer,
+  replacing,
+  withMethodsOf,
+} from './broker.js';
+import { type KafkaContext, type KafkaMessage, unparsed } from './delivery.js';
+
+export interface KafkaServer {
+  groupId: string;
+  options: { run?: { autoCommit?: boolean } };
+  parser: { parse(message: KafkaMessage): KafkaMessage };
+  deserializer: Deserializer;
+}
+
+/** kafkajs skips the heartbeats that come sooner than its own `heartbeatInterval`. */
+const HEARTBEAT_MS = 500;
+
+/** Retries happen in place: a throw would soon make kafkajs restart, and the group rebalance. */
+export class Kafka implements Broker<KafkaContext> {
+  constructor(private readonly server: KafkaServer) {
+    const { parser } = server;
+    const parse = parser.parse.bind(parser);
+    parser.parse = (message) => {
+      // The parser of an older Nest decodes the headers in place.
+      const parsed = parse({ ...message, headers: { ...message.headers } });
+      unparsed.set(parsed, message);
+      return parsed;
+    };
+  }
+
+  problem(hasDeadLetterHook: boolean): string | undefined {
+    if (hasDeadLetterHook) return undefined;
+    return 'Kafka has no place for a message that can never succeed. Set "onDeadLetter".';
+  }
+
+  isRequest(context: KafkaContext): boolean {
+    const { headers } = context.getMessage();
+    return !!headers?.kafka_replyTopic && !!headers.kafka_correlationId;
+  }
+
+  holdBack(context: KafkaContext): KafkaContext {
+    return withMethodsOf(context, context.getConsumer(), {
+      commitOffsets: () => Promise.resolve(),
+    });
+  }
+
+  take(context: KafkaContext, letGo: (reason: unknown) => void): Custody<KafkaContext> {
+    const { parser, deserializer, options } = this.server;
+    const [topic, partition] = [context.getTopic(), context.getPartition()];
+    const message = context.getMessage();
+    // kafkajs sends none while a message is being handled. One fails when the group rebalances.
+    const heartbeats = setInterval(() => void context.getHeartbeat()().catch(letGo), HEARTBEAT_MS);
+    return {
+      attempts: 0,
+      maxAttempts: Infinity,
+      isAtRisk: false,
+      redelivers: false,
+      async fresh() {
+        const parsed = parser.parse(unparsed.get(message)!);
+        const { data } = await deserializer.deserialize(parsed, { channel: topic });
+        return [data, replacing(context, message, parsed)];
+      },
+      async settle(verdict) {
+        clearInterval(heartbeats);
+        if (verdict === 'wait' || verdict === 'again') return;
+        // Otherwise kafkajs commits the offset itself, unless the handler fails.
+        if (options.run?.autoCommit !== false) return;
+        const offset = String(BigInt(message.offset) + 1n);
+        await context.getConsumer().commitOffsets([{ topic, partition, offset }]);
+      },
+    };
+  }
+}

@@ -1,0 +1,232 @@
+import { hash } from 'node:crypto';
+import { Activity, ignore } from '../core/async.js';
+import { logError } from '../core/log.js';
+import {
+  type Broker,
+  type Custody,
+  type Deserializer,
+  replacing,
+  withMethodsOf,
+} from './broker.js';
+import type { RmqChannel, RmqContext, RmqMessage } from './delivery.js';
+import type { Receipt } from './receipt.js';
+
+export interface RmqServer {
+  noAck: boolean;
+  queue: string;
+  queueOptions: {
+    deadLetterExchange?: string;
+    deadLetterRoutingKey?: string;
+    arguments?: Record<string, unknown>;
+  };
+  deserializer: Deserializer;
+  parseMessageContent(content: Buffer): unknown;
+}
+
+/** How often a quorum queue has had the message back. No other queue counts. */
+const DELIVERY_COUNT = 'x-delivery-count';
+/** The delivery limit of a quorum queue that names none, from RabbitMQ 4 on. */
+const DEFAULT_LIMIT = 20;
+/** Half the default `consumer_timeout`, after which RabbitMQ closes the channel for good. */
+const MAX_HOLD_MS = 15 * 60_000;
+/** Bounds the memory for messages that were given back and then ended on another instance. */
+const MAX_REMEMBERED = 10_000;
+
+/**
+ * A quorum queue counts every return of a message, by `nack` or by a closed channel, and drops it
+ * past a limit that a policy can set unseen. So a message is returned once at most, unless a
+ * dead-letter exchange would catch it. After that it is retried here, or replaced by a copy.
+ */
+export class RabbitMq implements Broker<RmqContext> {
+  private readonly settings: Record<string, unknown>;
+  private readonly hasExchange: boolean;
+  /** Messages that need a copy, should they still be here when the channel closes. */
+  private readonly fragile = new Activity();
+  private readonly attemptsOfReturned = new Map<string, number>();
+  private subscription?: Subscription;
+
+  constructor(private readonly server: RmqServer) {
+    const { deadLetterExchange, deadLetterRoutingKey, arguments: rest } = server.queueOptions;
+    this.settings = {
+      'x-dead-letter-exchange': deadLetterExchange,
+      'x-dead-letter-routing-key': deadLetterRoutingKey,
+      ...rest,
+    };
+    this.hasExchange = this.settings['x-dead-letter-exchange'] !== undefined;
+  }
+
+  problem(hasDeadLetterHook: boolean): string | undefined {
+    if (this.server.noAck) {
+      return 'RabbitMQ would forget each message before its commit. Set noAck: false.';
+    }
+    if (this.hasExchange) return undefined;
+    if (Number(this.settings['x-delivery-limit']) === 0) {
+      return (
+        'RabbitMQ would discard a message whose consumer crashes. ' +
+        'Set queueOptions.deadLetterExchange, or an x-delivery-limit above 0.'
+      );
+    }
+    if (hasDeadLetterHook) return undefined;
+    return (
+      'RabbitMQ would discard a message that can never succeed. ' +
+      'Set queueOptions.deadLetterExchange, or "onDeadLetter".'
+    );
+  }
+
+  isRequest(context: RmqContext): boolean {
+    const { replyTo, correlationId } = context.getMessage().properties;
+    return !!replyTo && !!correlationId;
+  }
+
+  holdBack(context: RmqContext, receipt: Receipt): RmqContext {
+    const reject = (requeue = true): void => void (receipt.rejection ??= { requeue });
+    return withMethodsOf(context, context.getChannelRef(), {
+      ack: ignore,
+      ackAll: ignore,
+      nack: (_: object, _all?: boolean, requeue?: boolean) => reject(requeue),
+      nackAll: reject,
+      reject: (_: object, requeue?: boolean) => reject(requeue),
+    });
+  }
+
+  take(context: RmqContext, letGo: (reason: unknown) => void): Custody<RmqContext> {
+    const { server, hasExchange } = this;
+    const [channel, message] = [context.getChannelRef(), context.getMessage()];
+    const { content, fields, properties } = message;
+    // On a first delivery, the header is left over from another queue.
+    const count = (fields.redelivered && Number(properties.headers?.[DELIVERY_COUNT])) || 0;
+    const limit = this.limitOf(channel, count);
+    const hasSpareReturn = count === 0 && limit > 1;
+    const needsCopy = !hasSpareReturn && this.canCopy(message);
+    const earlier = Math.max(count, Number(fields.redelivered), this.recall(message));
+
+    if (this.subscription?.tag !== fields.consumerTag || this.subscription.channel !== channel) {
+      this.subscription = new Subscription(channel, fields.consumerTag);
+    }
+    const { subscription } = this;
+    subscription.holders.add(letGo);
+    const deadline = setTimeout(letGo, MAX_HOLD_MS, new Error('The message was held too long.'));
+    if (needsCopy) this.fragile.begin();
+
+    const giveBack = async (attempts: number, isStopping: boolean): Promise<void> => {
+      if (attempts > 1) this.remember(message, attempts);
+      // It would come straight back here.
+      if (isStopping && needsCopy) await subscription.cancel();
+      if (needsCopy && (await this.copy(channel, message))) return channel.ack(message);
+      // Closing the channel returns it to the queue as well.
+      if (!isStopping) channel.nack(message, false, true);
+    };
+    const redelivers = fields.redelivered
+      ? hasExchange && count > 0 && count < limit
+      : hasSpareReturn;
+
+    return {
+      attempts: earlier,
+      maxAttempts: limit + 1,
+      isAtRisk: !hasExchange && count >= limit,
+      redelivers,
+      async fresh(attempts) {
+        const packet = server.parseMessageContent(content);
+        const { data } = await server.deserializer.deserialize(packet, properties);
+        return [data, replacing(context, message, asRedelivered(message, attempts, count > 0))];
+      },
+      settle: async (verdict, attempts, isStopping) => {
+        clearTimeout(deadline);
+        subscription.holders.delete(letGo);
+        try {
+          if (verdict === 'done') channel.ack(message);
+          else if (verdict === 'drop') channel.nack(message, false, false);
+          else if (subscription.isClosed) return;
+          else if (verdict === 'again' && redelivers && !isStopping) {
+            channel.nack(message, false, true);
+          } else await giveBack(attempts, isStopping);
+        } finally {
+          if (needsCopy) this.fragile.end();
+        }
+      },
+    };
+  }
+
+  async beforeClose(): Promise<void> {
+    await this.subscription?.cancel();
+    await this.fragile.idle();
+  }
+
+  private limitOf({ connection }: RmqChannel, count: number): number {
+    const declared = Number(this.settings['x-delivery-limit']);
+    if (!Number.isNaN(declared)) return declared < 0 ? Infinity : declared;
+    const isQuorum = count > 0 || this.settings['x-queue-type'] === 'quorum';
+    const major = parseInt(connection.serverProperties.version);
+    return isQuorum && major >= 4 ? DEFAULT_LIMIT : Infinity;
+  }
+
+  /** A copy has the queue's name for a routing key, which a dead-letter exchange may not route. */
+  private canCopy({ fields }: RmqMessage): boolean {
+    const hasOwnKey = this.settings['x-dead-letter-routing-key'] !== undefined;
+    return !this.hasExchange || hasOwnKey || fields.routingKey === this.server.queue;
+  }
+
+  /** Publishes it to the end of its queue, and resolves to whether the broker has confirmed that. */
+  private async copy(channel: RmqChannel, { content, properties }: RmqMessage): Promise<boolean> {
+    // RabbitMQ would refuse another user's id, and send to the queues in CC once more.
+    const headers = { ...properties.headers, CC: undefined, [DELIVERY_COUNT]: undefined };
+    const options = { ...properties, userId: undefined, headers };
+    const error = await new Promise((resolve) =>
+      channel.sendToQueue(this.server.queue, content, options, resolve),
+    );
+    if (error) logError('A message could not be queued again, so it uses up a delivery', error);
+    return !error;
+  }
+
+  private remember(message: RmqMessage, attempts: number): void {
+    const known = this.attemptsOfReturned.set(digestOf(message), attempts);
+    if (known.size > MAX_REMEMBERED) known.delete(known.keys().next().value!);
+  }
+
+  private recall(message: RmqMessage): number {
+    if (this.attemptsOfReturned.size === 0) return 0;
+    const digest = digestOf(message);
+    const attempts = this.attemptsOfReturned.get(digest) ?? 0;
+    this.attemptsOfReturned.delete(digest);
+    return attempts;
+  }
+}
+
+/** The server's consumer on one channel. A reconnection makes another. */
+class Subscription {
+  readonly holders = new Set<(reason: unknown) => void>();
+  isClosed = false;
+  private cancelling?: Promise<unknown>;
+
+  constructor(
+    readonly channel: RmqChannel,
+    readonly tag: string,
+  ) {
+    channel.once('close', () => {
+      this.isClosed = true;
+      const reason = new Error('The channel has closed.');
+      for (const letGo of this.holders) letGo(reason);
+    });
+  }
+
+  /** If this fails the channel is closed, and nothing arrives either way. */
+  cancel(): Promise<unknown> {
+    return (this.cancelling ??= (async () => this.channel.cancel(this.tag))().catch(ignore));
+  }
+}
+
+/** What the broker would have sent, for handlers that read it to decide when to give up. */
+function asRedelivered(message: RmqMessage, attempts: number, isCounted: boolean): RmqMessage {
+  if (attempts === 0) return message;
+  const { fields, properties } = message;
+  const headers = { ...properties.headers, ...(isCounted && { [DELIVERY_COUNT]: attempts }) };
+  return {
+    ...message,
+    fields: { ...fields, redelivered: true },
+    properties: { ...properties, headers },
+  };
+}
+
+function digestOf({ content, properties }: RmqMessage): string {
+  return `${properties.messageId} ${hash('sha256', content)}`;
+}
