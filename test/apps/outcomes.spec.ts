@@ -163,8 +163,8 @@ describe('logs', () => {
   test('hold no body, whatever goes wrong', async () => {
     const failures = [
       () => SECRET.repeat(100),
-      async ({ charges }) => {
-        await charges.insert([{ reference: SECRET }, { reference: SECRET }]).catch(() => {});
+      async ({ dataSource }) => {
+        await dataSource.query('COMMIT', [SECRET]).catch(() => {});
         return SECRET;
       },
       ({ dataSource }) =>

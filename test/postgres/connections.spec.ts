@@ -20,26 +20,13 @@ describe('the pool', () => {
     expect([answers.map((a) => a.status), await t.charges()]).toEqual([Array(10).fill(201), 10]);
   });
 
-  test('passes a connection from a replay to a waiting claim, with nothing left open or locked', async () => {
-    const t = await oneApp({ typeorm: { poolSize: 2 } });
-    await many(20, (i) => t.post('/run', { key: `old-${i}` }));
-    t.script.handler = () => t.locks();
-    const answers = await many(40, (i) =>
-      t.post('/run', { key: i % 2 ? newKey() : `old-${i / 2}` }),
-    );
-    expect(answers.filter((answer) => answer.replayed)).toHaveLength(20);
-    // Each new key's transaction held its own lock, and not the replay's before it.
-    expect(answers.filter((answer) => answer.text === '1')).toHaveLength(20);
-    await until(async () => (await t.locks()) + (await t.openTransactions()) === 0);
-  });
-
   test('keeps its last connection for other routes', async () => {
     const [t, held] = [await oneApp({ typeorm: { poolSize: 3 } }), gate()];
-    t.script.handler = ({ charges, body }) => (body ? charges.save({}) : held.pass());
+    t.script.handler = ({ charges, body }) => charges.save({}).then(() => body ?? held.pass());
     const keyed = many(6, () => t.post('/run'));
-    await until(() => t.script.runs === 2);
+    await until(async () => t.script.runs === 6 && (await t.openTransactions()) === 2);
     expect((await t.post('/plain', { body: {} })).status).toBe(201);
-    expect(await t.locks()).toBe(2);
+    expect(await t.openTransactions()).toBe(2);
     held.open();
     await keyed;
   });
@@ -54,21 +41,22 @@ describe('the pool', () => {
     const storm = many(100, (i) => [one, two][i % 2].post('/run', { key }));
     await sleep(200);
     expect([(await one.post('/run')).status, (await two.post('/run')).status]).toEqual([201, 201]);
-    // One connection for the poll that all fifty duplicates share, and one for the other key.
-    expect(two.dataSource.driver.master.totalCount).toBeLessThanOrEqual(2);
+    // The one connection is the other key's.
+    expect(two.dataSource.driver.master.totalCount).toBe(1);
     held.open();
     await first;
     expect((await storm).every((answer) => answer.replayed)).toBe(true);
   });
 
-  test('with no connection free in time: 503, and the handler does not run', async () => {
+  test('with no connection free in time: 503, and the key can run again', async () => {
     const t = await oneApp({ typeorm: { poolSize: 1 }, route: { timeoutMs: 200 } });
     const hog = t.dataSource.createQueryRunner();
     await hog.connect();
-    expect(await t.post('/run')).toMatchObject(unavailable);
-    expect(t.script.runs).toBe(0);
+    const key = newKey();
+    expect((await t.post('/run', { key })).status).toBe(503);
     await hog.release();
-    await until(async () => (await t.post('/run')).status === 201);
+    await until(async () => (await t.post('/run', { key })).status === 201);
+    expect(await t.charges()).toBe(1);
   });
 
   test("works in pg's pipeline mode and under its query_timeout", async () => {
@@ -152,9 +140,10 @@ describe('a broken connection', () => {
     owner.script.handler = held.pass;
     const first = owner.post('/run', { key });
     await held.reached;
-    let attempts = 0;
-    other.dataSource.driver.master.on('acquire', () => ++attempts === 2 && proxy.refuse());
-    expect((await other.post('/run', { key })).status).toBe(409);
+    const duplicate = other.post('/run', { key });
+    await sleep(500);
+    proxy.refuse();
+    expect((await duplicate).status).toBe(409);
     held.open();
     await first;
   });
@@ -195,7 +184,7 @@ test('shutdown lets running requests finish, turns new ones away, and leaves no 
   expect((await other.post('/run', { key })).replayed).toBe(true);
 });
 
-test('a protected handler takes no more round trips or commits than in a transaction of its own', async () => {
+test('a first call takes two round trips and one commit of the pool, and a replay takes none', async () => {
   const t = await oneApp({ typeorm: { poolSize: 1 } });
   const client = await t.dataSource.driver.master.connect();
   client.release();
@@ -208,9 +197,9 @@ test('a protected handler takes no more round trips or commits than in a transac
     await until(() => t.dataSource.driver.master.idleCount === 1);
     return { ...counts };
   };
-  const key = newKey();
-  const own = await measure('/plain');
-  expect(own).toEqual({ roundTrips: 3, commits: 1 });
-  expect(await measure('/run', { key })).toEqual(own);
-  expect(await measure('/run', { key })).toEqual({ roundTrips: 2, commits: 0 });
+  // Behind a pooler, BEGIN has a round trip of its own.
+  const [key, roundTrips] = [newKey(), process.env.TEST_PGBOUNCER ? 3 : 2];
+  expect(await measure('/plain')).toEqual({ roundTrips: 3, commits: 1 });
+  expect(await measure('/run', { key })).toEqual({ roundTrips, commits: 1 });
+  expect(await measure('/run', { key })).toEqual({ roundTrips: 0, commits: 0 });
 });

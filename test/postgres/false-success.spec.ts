@@ -49,11 +49,11 @@ describe.each(PLATFORMS)(
       await expectRefusal('idempotency_transaction_failed');
     });
 
-    test('an SQL error was swallowed', async () => {
+    test('a statement that forbids the commit was swallowed', async () => {
       await expectRefusal('idempotency_transaction_failed', ({ dataSource }) =>
-        dataSource.query('SELECT 1 / 0').catch(() => 'paid'),
+        dataSource.query('COMMIT').catch(() => 'paid'),
       );
-      expect(logs.join()).toMatch(/division by zero.*dataSource\.transaction\(\)/);
+      expect(logs.join()).toMatch(/A raw BEGIN.*dataSource\.transaction\(\)/);
     });
 
     test('the answer is past maxResponseBytes', async () => {

@@ -32,7 +32,7 @@ test("a request's row, lock and derived key", async () => {
   t.script.handler = async ({ idempotency }) => {
     const locks =
       await t.sql(`SELECT (classid::int8 << 32) | objid::int8 AS id FROM pg_locks JOIN pg_database d
-                               ON d.oid = database WHERE locktype = 'advisory' AND datname = current_database()`);
+                               ON d.oid = database WHERE locktype = 'advisory' AND mode = 'ShareLock' AND datname = current_database()`);
     seen = { locks, derived: idempotency.deriveKey('processor') };
     return { ok: true };
   };

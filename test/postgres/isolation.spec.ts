@@ -41,8 +41,8 @@ describe.each(['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'])('at %s', (i
     const [one, held, key] = [await oneApp({ route: { isolationLevel } }), gate(), newKey()];
     // Its sessions find this function first, which parks them between their snapshot and their lock.
     await one.sql(`CREATE SCHEMA slow;
-      CREATE FUNCTION slow.pg_try_advisory_xact_lock(id bigint) RETURNS boolean LANGUAGE sql AS
-        'SELECT pg_advisory_xact_lock(id); SELECT true'`);
+      CREATE FUNCTION slow.pg_try_advisory_lock(id bigint) RETURNS boolean LANGUAGE sql AS
+        'SELECT pg_advisory_lock(id); SELECT true'`);
     const name = new URL(one.database.url).pathname.slice(1);
     await one.sql(`ALTER DATABASE ${name} SET search_path = public, slow, pg_catalog`);
     const two = await oneApp({
@@ -55,7 +55,9 @@ describe.each(['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'])('at %s', (i
     const first = one.post('/run', { key });
     await held.reached;
     const second = two.post('/run', { key });
-    await until(async () => (await one.locks()) === 2);
+    await until(() =>
+      one.count(`pg_stat_activity WHERE datname = '${name}' AND wait_event = 'advisory'`),
+    );
     held.open();
     await first;
     expect([(await second).replayed, two.script.runs]).toEqual([true, 0]);

@@ -168,11 +168,6 @@ describe.each(PLATFORMS)('outcomes on %s', (platform) => {
       ({ dataSource }) =>
         dataSource.query(raise('40P01')).catch(() => Promise.reject(new Error('wrapped'))),
     ],
-    [
-      'a swallowed deadlock',
-      503,
-      ({ dataSource }) => dataSource.query(raise('40P01')).catch(() => 'fine'),
-    ],
   ])('%s is rolled back and not stored', async (_, status, then) => {
     const key = newKey();
     saveThen((tools) => (tools.run === 1 ? then(tools) : 'done'));

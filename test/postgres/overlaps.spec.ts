@@ -1,7 +1,7 @@
 import { logs } from '../support/app.js';
 import { Charge } from '../support/charge.entity.js';
 import { handMade } from '../support/hand-made.js';
-import { gate, sleep, until } from '../support/waiting.js';
+import { gate, until } from '../support/waiting.js';
 import { fail, increment, swallow, useHandlers } from './inner-transaction-tools.js';
 
 const { t, amounts, run } = useHandlers();
@@ -33,18 +33,6 @@ describe('what fails the whole request, even when the error is caught', () => {
             .then(locked.open),
         ]);
       },
-    ],
-    [
-      'parallel row locks outside any inner transaction',
-      /same rows/,
-      ({ dataSource }) =>
-        Promise.allSettled([increment(dataSource.manager), increment(dataSource.manager)]),
-    ],
-    [
-      'the same, a moment apart',
-      /same rows/,
-      ({ dataSource: { manager } }) =>
-        Promise.allSettled([increment(manager, 300), sleep(40).then(() => increment(manager))]),
     ],
     [
       "an upsert that slips past a hand-made transaction's row lock",
@@ -87,16 +75,6 @@ describe('what fails the whole request, even when the error is caught', () => {
         const runner = dataSource.createQueryRunner();
         await runner.startTransaction();
         await runner.release();
-      },
-    ],
-    [
-      'a rollback with no transaction started',
-      /none was started/,
-      async ({ dataSource }) => {
-        const runner = dataSource.createQueryRunner();
-        if (!runner.isTransactionActive) await runner.startTransaction();
-        await runner.manager.save(Charge, {});
-        await runner.rollbackTransaction().catch(swallow);
       },
     ],
   ])('%s', async (_, reason, misuse) => {

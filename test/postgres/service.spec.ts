@@ -102,10 +102,11 @@ describe('outsideTransaction', () => {
     expect(await own.charges()).toBe(10);
   });
 
-  test('says so at once with a pool of one', async () => {
+  test("says so at once if its request holds a pool's only connection", async () => {
     const own = await oneApp({ typeorm: { poolSize: 1 } });
     expect((await own.post('/run')).status).toBe(201);
-    own.script.handler = ({ idempotency }) => idempotency.outsideTransaction(() => 1);
+    own.script.handler = ({ idempotency }) =>
+      own.dataSource.query('SELECT 1').then(() => idempotency.outsideTransaction(() => 1));
     expect([(await own.post('/run')).status, logs.join()]).toEqual([
       500,
       expect.stringContaining('poolSize'),
@@ -244,7 +245,7 @@ test('with required: false, a request without a key runs in a transaction and st
   t.script.handler = () => save().then(refuse);
   await t.post('/run', { key: null });
   t.script.handler = ({ dataSource }) =>
-    save().then(() => dataSource.query('SELECT 1 / 0').catch(() => 'ok'));
+    save().then(() => dataSource.query('COMMIT').catch(() => 'ok'));
   expect((await t.post('/run', { key: null })).status).toBe(500);
   expect([await t.charges(), await t.records()]).toEqual([2, 0]);
 });

@@ -1,6 +1,6 @@
 import { storeContract } from 'nestjs-idempotency-keys/testing';
 import { DataSource } from 'typeorm';
-import { PostgresStore } from '../../libs/idempotency/src/postgres/postgres.store.js';
+import { openStore } from '../../libs/idempotency/src/typeorm/open-store.js';
 import { createDatabase } from '../support/database.js';
 
 describe.each(['READ COMMITTED', 'SERIALIZABLE'])('the Postgres store at %s', (isolationLevel) => {
@@ -8,7 +8,7 @@ describe.each(['READ COMMITTED', 'SERIALIZABLE'])('the Postgres store at %s', (i
   beforeAll(async () => {
     const { url } = await createDatabase();
     dataSource = await new DataSource({ type: 'postgres', url, isolationLevel }).initialize();
-    store = await PostgresStore.open(dataSource);
+    store = await openStore(dataSource);
   });
   afterAll(() => store.close().then(() => dataSource.destroy()));
 

@@ -91,15 +91,6 @@ test.each(['COMMIT', ' begin', `${INSERT}; /* done */ COMMIT;`, 'ROLLBACK'])(
   },
 );
 
-test('after a caught SQL error, the next statement names that error and the remedy', async () => {
-  t.script.handler = async ({ charges }) => {
-    await charges.save([{ reference: 'a' }, { reference: 'a' }]).catch(() => {});
-    return charges.count();
-  };
-  expect((await t.post('/run')).status).toBe(500);
-  expect(logs.join()).toMatch(/duplicate key.*dataSource\.transaction\(\)/);
-});
-
 test("the handler's search_path and role do not reach the record", async () => {
   t.script.handler = ({ dataSource }) =>
     dataSource

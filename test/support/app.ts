@@ -96,11 +96,14 @@ export async function startApp(config = {}) {
     post: (path, request) => send(url + path, request),
     charges: () => count('charges'),
     records: () => count('idempotency_keys'),
+    // A key counts once, however many connections hold it. The lock connection's own token is left out.
     locks: () =>
-      count(`pg_locks JOIN pg_database d ON d.oid = database
-             WHERE locktype = 'advisory' AND datname = current_database()`),
+      count(`(SELECT DISTINCT classid, objid FROM pg_locks JOIN pg_stat_activity USING (pid)
+              WHERE locktype = 'advisory' AND datname = current_database()
+                AND (mode, application_name) <> ('ExclusiveLock', 'idempotency locks')) AS locks`),
     openTransactions: () =>
-      count(`pg_stat_activity WHERE datname = current_database() AND state LIKE 'idle in%'`),
+      count(`pg_stat_activity WHERE datname = current_database() AND state LIKE 'idle in%'
+             AND application_name <> 'idempotency locks'`),
     async reset() {
       await sql('DELETE FROM charges');
       if (!options?.store) await sql('DELETE FROM idempotency_keys');

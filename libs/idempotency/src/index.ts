@@ -1,16 +1,26 @@
 export { IdempotencyModule } from './nest/idempotency.module.js';
 export { Idempotent } from './nest/idempotent.decorator.js';
 export { IdempotencyService } from './nest/idempotency.service.js';
-export type { AsJson, KeyAddress, RunRequest, RunResult } from './nest/idempotency.service.js';
+export type {
+  AsJson,
+  KeyAddress,
+  RunRequest,
+  RunResult,
+  StepOptions,
+} from './nest/idempotency.service.js';
 export { IdempotencyException } from './core/exception.js';
 export type { IdempotencyErrorCode } from './core/exception.js';
 export type {
   Failure,
   IdempotencyModuleAsyncOptions,
   IdempotencyModuleOptions,
+  IdempotencyOptionsFactory,
   IdempotentOptions,
 } from './core/options.js';
-export { CreateIdempotencyKeys1798675200000 } from './postgres/migration.js';
+export {
+  CreateIdempotencyKeys1798675200000,
+  CreateIdempotencySteps1798761600000,
+} from './postgres/migration.js';
 export { webhook } from './http/webhook.js';
 export { jobKey } from './messaging/job-key.js';
 export type { Key } from './core/identity.js';
@@ -26,4 +36,7 @@ export type {
   NewRecord,
   RecordId,
   StoredRecord,
+  UnfinishedQuery,
 } from './core/store.js';
+export type { EncryptionOptions } from './core/sealing.js';
+export type { UnfinishedOperation, UnfinishedStep } from './core/unfinished.js';

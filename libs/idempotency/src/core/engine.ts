@@ -1,6 +1,8 @@
 import { Activity } from './async.js';
+import { InFlight } from './in-flight.js';
 import { contained } from './log.js';
-import type { Outcome } from './outcome.js';
+import type { IdempotencyModuleOptions } from './options.js';
+import { Vault } from './sealing.js';
 import type { IdempotencyStore } from './store.js';
 import { WaitingRoom } from './waiting-room.js';
 
@@ -8,14 +10,19 @@ import { WaitingRoom } from './waiting-room.js';
 export class Engine {
   readonly waitingRoom = new WaitingRoom();
   readonly activity = new Activity();
+  readonly inFlight: InFlight;
+  readonly vault: Vault;
   private readonly stopper = new AbortController();
   readonly stopping: AbortSignal = this.stopper.signal;
   private opening?: Promise<IdempotencyStore>;
 
   constructor(
     private readonly openStore: () => Promise<IdempotencyStore>,
-    readonly onOutcome?: (outcome: Outcome) => unknown,
-  ) {}
+    readonly options: IdempotencyModuleOptions,
+  ) {
+    this.inFlight = new InFlight(options.maxInFlight);
+    this.vault = new Vault(options.encryption);
+  }
 
   /** Opens on first use, because a hybrid app consumes messages before `onModuleInit`. */
   store(): Promise<IdempotencyStore> {

@@ -34,6 +34,10 @@ const REFUSALS = {
     status: 500,
     detail: 'The answer is larger than maxResponseBytes.',
   },
+  idempotency_steps_changed: {
+    status: 500,
+    detail: 'The request cannot be resumed, because its steps have changed since it began.',
+  },
   idempotency_transaction_failed: {
     status: 500,
     detail: 'The request could not be committed and was rolled back.',
@@ -82,6 +86,14 @@ export function messageOf(error: unknown): string {
 
 export function unavailable(what: string, cause: unknown): IdempotencyException {
   return new IdempotencyException('idempotency_unavailable', `${what}: ${messageOf(cause)}`, cause);
+}
+
+export function isRetryable(error: unknown): error is IdempotencyException {
+  return error instanceof IdempotencyException && error.retryable;
+}
+
+export function asRefusal(what: string, error: unknown): IdempotencyException {
+  return error instanceof IdempotencyException ? error : unavailable(what, error);
 }
 
 export function tooLarge(maxResponseBytes: number): IdempotencyException {

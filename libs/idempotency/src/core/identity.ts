@@ -77,3 +77,14 @@ export function idText({ clientId, key }: RecordId): string {
 export function derivedKey(id: RecordId, name: string): string {
   return hash('sha256', JSON.stringify(['derive', id.clientId, id.key, name]));
 }
+
+/** Part of the stored format, for the same reason. */
+export function stepKey(operationId: string, name: string): string {
+  return hash('sha256', JSON.stringify(['step', operationId, name]));
+}
+
+/** The reverse of `clientScope` and `consumerScope`. */
+export function ownerOf(scope: string): { clientId: string } | { consumer: string } {
+  if (scope.startsWith('consumer:')) return { consumer: scope.slice('consumer:'.length) };
+  return { clientId: scope.replace(/^client:/, '') };
+}

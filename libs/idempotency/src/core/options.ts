@@ -1,6 +1,7 @@
-import type { ExecutionContext, FactoryProvider, ModuleMetadata } from '@nestjs/common';
+import type { ExecutionContext, FactoryProvider, ModuleMetadata, Type } from '@nestjs/common';
 import type { IdPart, Key } from './identity.js';
 import type { Outcome } from './outcome.js';
+import type { EncryptionOptions } from './sealing.js';
 import type { IdempotencyStore, IsolationLevel } from './store.js';
 
 export type FromContext<T> = (context: ExecutionContext) => T | Promise<T>;
@@ -57,15 +58,27 @@ export interface IdempotencyModuleOptions extends SharedOptions {
   dataSource?: string | DataSourceLike;
   /** Default: Postgres, through `dataSource`. */
   store?: IdempotencyStore;
+  /** How many keys may run at once on this instance; more get 503. Default: 1 000. */
+  maxInFlight?: number;
+  /** Seals what is stored. Default: answers are stored in the clear. */
+  encryption?: EncryptionOptions;
   /** When expired keys are deleted: a cron expression, or `false`. Default: every 10 minutes. */
   prune?: string | false;
   /** Told of every execution, replay and refusal. It cannot affect the request. */
   onOutcome?: (outcome: Outcome) => unknown;
 }
 
+export interface IdempotencyOptionsFactory {
+  createIdempotencyOptions(): IdempotencyModuleOptions | Promise<IdempotencyModuleOptions>;
+}
+
+/** Takes one of `useFactory`, `useClass` and `useExisting`. */
 export interface IdempotencyModuleAsyncOptions
   extends
     Pick<ModuleMetadata, 'imports'>,
-    Pick<FactoryProvider<IdempotencyModuleOptions>, 'useFactory' | 'inject'> {}
+    Partial<Pick<FactoryProvider<IdempotencyModuleOptions>, 'useFactory' | 'inject'>> {
+  useClass?: Type<IdempotencyOptionsFactory>;
+  useExisting?: Type<IdempotencyOptionsFactory>;
+}
 
 export const MODULE_OPTIONS = Symbol('IdempotencyModuleOptions');

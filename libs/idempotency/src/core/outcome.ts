@@ -18,7 +18,7 @@ export type OutcomeType =
   | 'refused';
 
 export interface Origin {
-  source: 'http' | 'message' | 'run';
+  source: 'http' | 'message' | 'graphql' | 'run';
   /** `Class.method`, or `run`. */
   operation: string;
   context?: ExecutionContext;

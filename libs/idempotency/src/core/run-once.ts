@@ -1,39 +1,31 @@
+import type { Engine } from './engine.js';
 import { tooLarge } from './exception.js';
+import { execute, type Job } from './execute.js';
 import type { Execution } from './execution.js';
-import type { RecordId } from './store.js';
+import type { Ending } from './fate.js';
 
-export interface Identity {
-  id: RecordId | undefined;
-  fingerprint: Buffer;
+export interface ValueJob extends Pick<Job, 'origin' | 'limits' | 'identify'> {
+  /** Resolves to the bytes to store. */
+  work(execution: Execution): Promise<Buffer>;
 }
 
-export interface Job<T> {
-  identify(): Identity | Promise<Identity>;
-  work(): Promise<T>;
-}
-
-type Ran<T> =
-  { replayed: false; value: T; json: string } | { replayed: true; value?: never; json: string };
-
-/** Claim, run and record, for work whose answer is a JSON value. A failure is never stored. */
-export async function runOnce<T>(execution: Execution, job: Job<T>): Promise<Ran<T>> {
-  try {
-    const { id, fingerprint } = await job.identify();
-    const record = await execution.acquire(id);
-    if (record)
-      return { replayed: true, json: execution.replay(record, fingerprint).body.toString() };
-
-    const value = await Promise.race([execution.timedOut, execution.run(() => job.work())]);
-    const json = JSON.stringify(value) ?? '';
-    const body = Buffer.from(json);
-    const { maxResponseBytes } = execution.limits;
-    if (body.length > maxResponseBytes) throw tooLarge(maxResponseBytes);
-    await execution.commit({ fingerprint, answer: { status: 200, headers: {}, body } });
-    return { replayed: false, value, json };
-  } catch (cause) {
-    const error = execution.explain(cause);
-    // Work that returned has had its effects, which a store without transactions cannot undo.
-    await execution.fail(error, undefined, execution.handler === 'returned');
-    throw error;
-  }
+/** `execute` for work whose answer is a value. A failure is undone, not stored, and thrown. */
+export async function runOnce(
+  engine: Engine,
+  job: ValueJob,
+): Promise<{ replayed: boolean; body: Buffer }> {
+  const { origin, limits } = job;
+  const run = async (execution: Execution): Promise<Ending> => {
+    try {
+      const body = await execution.run(() => job.work(execution));
+      if (body.length > limits.maxResponseBytes) throw tooLarge(limits.maxResponseBytes);
+      return { how: 'returned', answer: { status: 200, headers: {}, body } };
+    } catch (error) {
+      return { how: 'threw', error: execution.explain(error) };
+    }
+  };
+  const identify: Job['identify'] = (execution) => job.identify(execution);
+  const { type, answer, error } = await execute(engine, { origin, limits, identify, run });
+  if (!answer) throw error;
+  return { replayed: type !== 'executed', body: answer.body };
 }

@@ -9,6 +9,9 @@ interface Link {
 // It holds only what the running call chain entered, so two apps in one process do not meet.
 const storage = new AsyncLocalStorage<Link | undefined>();
 
+/** Code in this scope still knows its execution, but its writes are no part of it. */
+export const DETACHED = {};
+
 export function enterScope<T>(value: object, work: () => T): T {
   return storage.run({ value, outer: storage.getStore() }, work);
 }

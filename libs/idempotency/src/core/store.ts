@@ -1,3 +1,5 @@
+import type { Effects, Terms } from './effects.js';
+
 export const ISOLATION_LEVELS = [
   'READ UNCOMMITTED',
   'READ COMMITTED',
@@ -40,7 +42,48 @@ export type KeyState =
 export type ClaimResult = KeyState | { state: 'claimed'; claim: Claim };
 
 export type FoundKey =
-  Exclude<KeyState, { state: 'finished' }> | { state: 'finished'; record: StoredRecord };
+  | Exclude<KeyState, { state: 'finished' }>
+  | { state: 'finished'; record: StoredRecord }
+  /** It has begun steps, and nobody is running it. */
+  | { state: 'unfinished' };
+
+export interface StoredStep {
+  name: string;
+  startedAt: Date;
+  finishedAt?: Date;
+  result?: Buffer;
+}
+
+/** What the steps of one use of a key have in common. */
+export interface Operation {
+  /** Random, so that an expired key's next use sends other keys downstream. */
+  operationId: string;
+  route: string;
+  fingerprint: Buffer;
+}
+
+export interface StoredOperation extends Operation {
+  id: RecordId;
+  expiresAt: Date;
+  steps: StoredStep[];
+}
+
+/** A claim's record of its steps. The claim's commit removes it; every other ending leaves it. */
+export interface StepLog {
+  /** What earlier attempts have begun. */
+  readonly begun?: StoredOperation;
+  /** `refusal` is what a release without steps is to answer for the unfinished operation. */
+  start(operation: Operation, position: number, name: string, refusal: NewRecord): Promise<void>;
+  /** Keeps the step's effects and stores its result. Rejects unless both are certain. */
+  finish(operation: Operation, position: number, result: Buffer): Promise<void>;
+}
+
+export interface UnfinishedQuery {
+  /** Leaves out operations that began or finished a step more recently. Default: 0. */
+  olderThanMs?: number;
+  /** Default: 100. */
+  limit?: number;
+}
 
 export interface ClaimRequest {
   /** Absent for a request without a key: it runs, and nothing is stored. */
@@ -51,11 +94,8 @@ export interface ClaimRequest {
   timeoutMs: number;
   /** `claim()` must settle within this time. */
   patienceMs: number;
-  isolationLevel?: IsolationLevel;
-  /** The claim may become part of the one whose work is making this call. */
-  mayJoin?: boolean;
-  /** Whether the claim's work is still running; it can outlive the claim. */
-  isWorking?: () => boolean;
+  /** What `begin()` returned for this work. */
+  effects?: Effects;
 }
 
 /**
@@ -71,35 +111,27 @@ export interface Claim {
   release(): Promise<void>;
   /** The work may still be running: frees the key only if it can undo the effects. Never rejects. */
   abandon(): Promise<void>;
-
-  // The rest is for stores whose claim is a transaction.
-
-  /** What the store looks for in the async context while the work runs. */
-  readonly scope?: object;
-  /** Called before `commit`. Rejects if the effects cannot be kept, and leaves the claim open. */
-  prepare?(): Promise<void>;
-  /** The work has failed: undoes its effects now and keeps the key. `commit` cannot follow. */
-  undo?(): void;
-  /** Whether the work failed through no fault of the request, as in a deadlock. */
-  isTransient?(error: unknown): boolean;
-  /** Takes over scheduling, so that the callback shares the fate of an inner transaction. */
-  afterCommit?(callback: () => void): void;
+  /** Absent where the store keeps no steps. */
+  readonly steps?: StepLog;
 }
 
 /** Where keys live. `storeContract` in the `/testing` entry point checks an implementation. */
 export interface IdempotencyStore {
   /** Called at start-up, before any other method. Rejects if the store cannot keep its promise. */
   open?(): Promise<void>;
+  /** For a store that can undo the work's writes. Called before `claim`, and holds nothing. */
+  begin?(terms: Terms): Effects;
   /** Claims the key, or says what is there. It never waits for another owner. */
   claim(request: ClaimRequest): Promise<ClaimResult>;
   find(id: RecordId): Promise<FoundKey | undefined>;
-  /** Removes a finished or unknown key, never a live claim. Resolves to whether it did. */
+  /** Removes a finished, unfinished or unknown key, never a live claim. Resolves to whether it did. */
   forget(id: RecordId): Promise<boolean>;
   /** Removes a client's keys in bounded batches, except live claims, and counts them. */
   forgetClient?(clientId: string): Promise<number>;
   /** Removes expired records and counts them. Omitted by stores that expire keys themselves. */
   prune?(stop: AbortSignal): Promise<number>;
-  outsideTransaction?<T>(work: () => T | Promise<T>, timeoutMs: number): Promise<T>;
+  /** The operations that have begun steps and stored no answer, and are not running. Oldest first. */
+  unfinished?(query: Required<UnfinishedQuery>): Promise<StoredOperation[]>;
   /** Called at shutdown, after the last claim has ended. */
   close?(): Promise<void>;
 }

@@ -24,7 +24,7 @@ export interface Admission {
 
 /**
  * Makes duplicates wait without holding anything in the store. Duplicates in one process share one
- * attempt, so a storm on one key uses one connection at a time.
+ * attempt, so a storm on one key asks the store once at a time.
  */
 export class WaitingRoom {
   private readonly turns = new Map<string, Turn>();
@@ -68,9 +68,9 @@ export class WaitingRoom {
     this.turns.delete(name);
   }
 
-  /** A joined claim sees its own uncommitted records, which no other request may be shown. */
-  private sharedName({ id, mayJoin }: ClaimRequest): string | undefined {
-    return id && !mayJoin ? idText(id) : undefined;
+  /** A nested claim sees its own uncommitted records, which no other request may be shown. */
+  private sharedName({ id, effects }: ClaimRequest): string | undefined {
+    return id && !effects?.isNested ? idText(id) : undefined;
   }
 
   private async lead(

@@ -1,18 +1,24 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { CallHandler, ExecutionContext } from '@nestjs/common';
 import { from, lastValueFrom, mergeMap, type Observable, of } from 'rxjs';
-import { deferred } from '../core/async.js';
+import { type Deferred, deferred } from '../core/async.js';
 import type { Engine } from '../core/engine.js';
-import { Execution } from '../core/execution.js';
-import { fingerprintOf } from '../core/fingerprint.js';
-import { logError } from '../core/log.js';
-import { leaveScopes } from '../core/scope.js';
-import type { NewRecord } from '../core/store.js';
 import { IdempotencyException, messageOf } from '../core/exception.js';
+import { execute, type Identity, type Job, type Result } from '../core/execute.js';
+import { Execution } from '../core/execution.js';
+import type { Ending, StoreIf } from '../core/fate.js';
+import { fingerprintOf } from '../core/fingerprint.js';
+import type { Limits } from '../core/limits.js';
+import { logError } from '../core/log.js';
+import type { Origin } from '../core/outcome.js';
+import { leaveScopes } from '../core/scope.js';
+import type { Answer } from '../core/store.js';
+import { asAttempt } from '../transport/handler-watch.js';
 import type { Edge, EdgeListener, HttpAnswer } from './edge.js';
+import { type Circumstances, howItEnded } from './ending.js';
 import { ExpressEdge } from './express-edge.js';
 import { FastifyEdge, type FastifyReply } from './fastify-edge.js';
-import { type Circumstances, fateOf } from './fate.js';
+import { asFiltered, problemOf, refusalHeaders } from './refusals.js';
 import { hasUnreadBody, requestFingerprint } from './request-fingerprint.js';
 import { identifyRequest } from './request-identity.js';
 import { type HttpRequest, rawRequest } from './request.js';
@@ -20,49 +26,52 @@ import type { Route } from './route.js';
 import { REPLAYED_HEADER, routeHeaders } from './stored-headers.js';
 import { drainStreamedResult } from './streamed-answer.js';
 
-const RETRY_AFTER_SECONDS = '1';
-const NO_FINGERPRINT = Buffer.alloc(0);
+const NO_KEY: Identity = { id: undefined, fingerprint: Buffer.alloc(0) };
 
-/** One HTTP request: claims its key, holds its answer, and lets it leave after the commit. */
-export class ProtectedRequest implements EdgeListener {
-  private readonly execution: Execution;
+/** One HTTP request as a job: runs Nest's chain, and holds its answer until `execute` has ended. */
+export class ProtectedRequest implements Job, EdgeListener {
+  readonly origin: Origin;
+  readonly limits: Limits;
+  readonly storeIf?: StoreIf;
   private readonly request: HttpRequest;
   private readonly edge: Edge;
   /** What middleware and guards set for this request alone. */
   private readonly ambientHeaders: OutgoingHttpHeaders;
-  /** What Nest gets from the interceptor. */
+  private next!: CallHandler;
+  private execution?: Execution;
+  /** An upload's chain starts before its claim, and stops at the last interceptor until then. */
+  private upload?: { isRead: Deferred<void>; mayRun: Deferred<boolean> };
+
+  /** What Nest gets from the interceptor, and how far Nest has come with it. */
   private readonly result = deferred<unknown>();
+  private nest: 'waiting' | 'has result' | 'has raised' = 'waiting';
+  private chain: Circumstances['chain'] = 'running';
+  private error: unknown;
+
+  /** The answer that is being collected. A refusal starts another. */
+  private ending = deferred<Ending>();
+  private held?: { answer: HttpAnswer; isForeign: boolean };
   /** Resolves when an answer has left that Nest did not send. */
   private readonly left = deferred();
-  private chain: Circumstances['chain'] = 'running';
-  private nestHasResult = false;
-  private error: unknown;
-  private refusal?: IdempotencyException;
-  private hasRaised = false;
-  private fingerprint: Buffer = NO_FINGERPRINT;
-  private acquiring?: Promise<NewRecord | undefined>;
-  private admitting?: Promise<boolean>;
+  private hasLeft = false;
 
   constructor(
-    engine: Engine,
+    private readonly engine: Engine,
     private readonly route: Route,
     private readonly context: ExecutionContext,
   ) {
     const [request, response, next] =
       context.getArgs<[HttpRequest, ServerResponse | FastifyReply, () => void]>();
-    const { maxResponseBytes } = route.limits;
-    this.request = request;
-    this.execution = new Execution(engine, route.limits, {
-      source: 'http',
-      operation: route.label,
-      context,
-    });
     if (('raw' in response ? response.raw : response).headersSent) {
       const reason = 'Middleware or a guard had already answered, so the handler did not run.';
-      const error = new IdempotencyException('idempotency_timeout', reason);
-      void this.execution.fail(error);
-      throw error;
+      logError(route.label, reason);
+      throw new IdempotencyException('idempotency_timeout', reason);
     }
+    this.origin = { source: 'http', operation: route.label, context };
+    this.limits = route.limits;
+    this.storeIf = route.options.storeIf;
+    this.request = request;
+    const { maxResponseBytes } = route.limits;
     this.edge =
       'raw' in response
         ? new FastifyEdge(response, maxResponseBytes, this)
@@ -72,195 +81,178 @@ export class ProtectedRequest implements EdgeListener {
   }
 
   first(next: CallHandler): Observable<unknown> {
-    this.execution.timedOut.catch((error: unknown) => this.onBroken(error));
-    this.runChain(next).then(
-      (result) => this.onResult(result),
-      (error: unknown) => this.onError(error),
-    );
+    this.next = next;
+    execute(this.engine, this)
+      .then((result) => this.deliver(result))
+      .catch((error: unknown) => logError(`${this.route.label} could not send its answer`, error));
     return from(this.result.promise);
   }
 
-  /** Claims an upload's key, and restores the scope if an interceptor has lost it. */
   last(next: CallHandler): Observable<unknown> {
-    const proceed = (): Observable<unknown> => this.execution.run(() => next.handle());
-    if (!this.execution.claimEarly) return proceed();
-    return from(this.admit()).pipe(mergeMap((isNew) => (isNew ? proceed() : of(undefined))));
+    const proceed = (): Observable<unknown> => asAttempt(this.execution!, next);
+    if (!this.upload) return proceed();
+    this.upload.isRead.resolve();
+    return from(this.upload.mayRun.promise).pipe(
+      mergeMap((may) => (may ? proceed() : of(undefined))),
+    );
   }
 
-  onAnswer(answer: HttpAnswer): void {
-    const endedInScope = Execution.current() === this.execution;
-    this.conclude(answer, endedInScope).catch((error: unknown) => this.refuse(error));
-  }
-
-  onBroken(error: unknown): void {
-    // Once an answer is on its way to the store, `conclude` hears of the same failure.
-    if (this.edge.isCollecting) this.refuse(error);
-  }
-
-  private async runChain(next: CallHandler): Promise<unknown> {
+  async identify(execution: Execution): Promise<Identity> {
+    const { route, context, request } = this;
+    this.execution = execution;
     // An upload is read by a later interceptor, and a slow one must hold neither key nor connection.
-    if (hasUnreadBody(this.request)) this.execution.claimEarly = () => this.acquire();
-    else if (!(await this.admit())) return undefined;
+    if (hasUnreadBody(request)) {
+      this.upload = { isRead: deferred(), mayRun: deferred() };
+      this.runChain(execution);
+      const early = await Promise.race([this.upload.isRead.promise, this.ending.promise]);
+      if (early?.how === 'returned') return NO_KEY;
+      if (early) throw early.error;
+    }
+    const id = await identifyRequest(route, context);
+    if (!id) return NO_KEY;
+    const custom = route.options.fingerprint;
+    const fingerprint = custom
+      ? fingerprintOf('http', await custom(context))
+      : await requestFingerprint(request);
+    return { id, fingerprint };
+  }
 
-    return this.execution.run(async () => {
-      const result: unknown = await lastValueFrom(next.handle());
-      if (this.route.answersItself || this.refusal || !this.edge.isCollecting) return result;
+  run(execution: Execution): Promise<Ending> {
+    if (this.upload) this.upload.mayRun.resolve(!this.held);
+    else if (!this.held) this.runChain(execution);
+    return this.ending.promise;
+  }
+
+  async answerTo(error: unknown): Promise<Answer> {
+    const isUnderWay = this.hasLeft || (this.chain === 'threw' && error === this.error);
+    if (!isUnderWay) this.fail(error);
+    return (await this.ending.promise).answer!;
+  }
+
+  onAnswer(ended: HttpAnswer): void {
+    const { execution, chain, error } = this;
+    const endedInScope = !!execution && Execution.current() === execution;
+    let answer = ended;
+    if (error instanceof IdempotencyException) {
+      const problem = problemOf(error, this.headersFor(error));
+      // What is ended in scope comes from a route that has not noticed.
+      answer = endedInScope ? problem : asFiltered(ended, problem);
+    }
+    const { status, body } = answer;
+    let how = execution
+      ? howItEnded(this.route, execution, { status, chain, endedInScope })
+      : 'interrupted';
+    const isClaiming = !execution || execution.phase === 'claiming';
+    if (how === 'interrupted' && !isClaiming && status < 400 && chain !== 'threw') {
+      const reason = 'A success was sent while the handler still ran.';
+      return this.fail(new IdempotencyException('idempotency_timeout', reason));
+    }
+    let headers;
+    try {
+      headers = routeHeaders(answer.headers, this.ambientHeaders);
+    } catch (invalid) {
+      return this.onBroken(invalid, true);
+    }
+    if (how === 'returned') execution!.effects?.close();
+    this.held = { answer, isForeign: how === 'interrupted' };
+    // Middleware has answered for a request that still waits for its key.
+    if (how === 'interrupted' && isClaiming) {
+      how = 'never started';
+      this.sendInstead(answer);
+    }
+    this.ending.resolve({ how, error, answer: { status, headers, body } });
+  }
+
+  onBroken(cause: unknown, isWhole = false): void {
+    if (!isWhole && !this.edge.isCollecting) return;
+    const reason = messageOf(cause);
+    this.fail(
+      cause instanceof IdempotencyException
+        ? cause
+        : new IdempotencyException('idempotency_transaction_failed', reason, cause),
+    );
+  }
+
+  private runChain(execution: Execution): void {
+    const run = async (): Promise<unknown> => {
+      const result: unknown = await lastValueFrom(this.next.handle());
+      if (this.route.answersItself || this.chain === 'threw' || !this.edge.isCollecting)
+        return result;
       const draining = drainStreamedResult(this.edge, result);
       if (!draining) return result;
       await draining;
       // Nest would answer a second time, so it gets its result after this answer has left.
       return this.left.promise;
-    });
+    };
+    execution.run(run).then(
+      (result) => this.giveToNest(result),
+      (error: unknown) => {
+        if (this.nest !== 'waiting') return;
+        if (this.edge.isCollecting) return this.fail(execution.explain(error));
+        if (execution.handler !== 'pending')
+          logError(`${this.route.label} failed after it had answered`, error);
+        void this.left.promise.then(() => this.giveToNest(undefined));
+      },
+    );
   }
 
-  private acquire(): Promise<NewRecord | undefined> {
-    return (this.acquiring ??= identifyRequest(this.route, this.context).then((id) =>
-      this.execution.acquire(id),
-    ));
-  }
-
-  /** Resolves to whether the handler is to run. Otherwise the stored answer has been sent. */
-  private admit(): Promise<boolean> {
-    return (this.admitting ??= this.claimOrReplay());
-  }
-
-  private async claimOrReplay(): Promise<boolean> {
-    const { route, context, execution } = this;
-    const id = await identifyRequest(route, context);
-    const custom = route.options.fingerprint;
-    if (id) {
-      this.fingerprint = custom
-        ? fingerprintOf('http', await custom(context))
-        : await requestFingerprint(this.request);
-    }
-    const record = await (this.acquiring ??= execution.acquire(id));
-    if (!record) return true;
-
-    const { status, headers, body } = execution.replay(record, this.fingerprint);
-    this.sendInstead({
-      status,
-      body,
-      headers: { ...this.ambientHeaders, ...headers, [REPLAYED_HEADER]: 'true' },
-    });
-    return false;
-  }
-
-  private onResult(result: unknown): void {
-    if (this.nestHasResult) return;
-    this.nestHasResult = true;
-    if (this.chain === 'running') this.chain = 'returned';
+  private giveToNest(result: unknown): void {
+    if (this.nest !== 'waiting') return;
+    this.nest = 'has result';
+    this.chain = 'returned';
     this.result.resolve(result);
   }
 
-  private onError(thrown: unknown): void {
-    if (this.nestHasResult) return;
-    if (!this.edge.isCollecting) {
-      if (this.execution.claim)
-        logError(`${this.route.label} failed after it had answered`, thrown);
-      return void this.left.promise.then(() => this.onResult(undefined));
-    }
-    const error = this.execution.explain(thrown);
-    if (error instanceof IdempotencyException) return this.refuse(error);
-    this.edge.discardBody();
-    this.throwToNest(error);
-  }
-
-  private throwToNest(error: unknown): void {
-    this.chain = 'threw';
-    this.error = error;
+  /** Replaces whatever the route has answered. The app's filters shape the error. */
+  private fail(error: unknown): void {
+    const { edge, nest } = this;
+    [this.chain, this.error] = ['threw', error];
+    if (this.held) [this.ending, this.held] = [deferred(), undefined];
+    if (error instanceof IdempotencyException) edge.restart(this.headersFor(error));
+    else edge.discardBody();
     // An exception filter may write to a row that the work has locked.
-    const { holdsClaim, handler, claim } = this.execution;
-    if (holdsClaim && handler !== 'pending') claim!.undo?.();
-    if (!this.nestHasResult) {
-      this.nestHasResult = true;
-      return this.result.reject(error);
-    }
-    this.hasRaised = true;
-    leaveScopes(() => this.edge.raise(error));
-  }
+    this.execution?.effects?.undo();
 
-  /** Replaces whatever the route has answered. The app's filters shape the refusal. */
-  private refuse(cause: unknown): void {
-    const refusal =
-      cause instanceof IdempotencyException
-        ? cause
-        : new IdempotencyException('idempotency_transaction_failed', messageOf(cause), cause);
-    this.refusal = refusal;
-    this.edge.restart(this.headersFor(refusal));
-    // The platform's error path can be taken only once.
-    if (this.hasRaised) this.onAnswer(this.problem(refusal));
-    else this.throwToNest(refusal);
+    if (nest === 'waiting') {
+      this.nest = 'has result';
+      this.result.reject(error);
+    } else if (nest === 'has result') {
+      this.nest = 'has raised';
+      leaveScopes(() => edge.raise(error));
+    } else {
+      // The platform's error path can be taken only once.
+      const refusal = error as IdempotencyException;
+      this.onAnswer(problemOf(refusal, this.headersFor(refusal)));
+    }
   }
 
   private headersFor(refusal: IdempotencyException): OutgoingHttpHeaders {
-    // Retries on a kept-alive connection would keep a closing server open for ever.
     const isLeaving =
-      this.execution.engine.stopping.aborted && rawRequest(this.request).httpVersionMajor === 1;
-    return {
-      ...this.ambientHeaders,
-      ...(refusal.retryable && { 'retry-after': RETRY_AFTER_SECONDS }),
-      ...(isLeaving && { connection: 'close' }),
-    };
+      this.engine.stopping.aborted && rawRequest(this.request).httpVersionMajor === 1;
+    return { ...this.ambientHeaders, ...refusalHeaders(refusal, isLeaving) };
   }
 
-  private problem(refusal: IdempotencyException): HttpAnswer {
-    return {
-      status: refusal.getStatus(),
-      headers: {
-        ...this.headersFor(refusal),
-        'content-type': 'application/problem+json; charset=utf-8',
-      },
-      body: Buffer.from(JSON.stringify(refusal.getResponse())),
-    };
-  }
-
-  private async conclude(ended: HttpAnswer, endedInScope: boolean): Promise<void> {
-    const { execution, error, chain } = this;
-    const answer = this.refusal ? this.asRefusal(ended, this.refusal, endedInScope) : ended;
-    const { status } = answer;
-    const fate = execution.holdsClaim
-      ? fateOf(this.route, execution, { status, chain, error, endedInScope })
-      : 'release';
-
-    if (fate === 'commit') await execution.commit(this.recordOf(answer));
-    else if (fate === 'store failure') await execution.commitFailure(this.recordOf(answer), error);
-    else if (fate === 'interrupted' && status < 400 && chain !== 'threw') {
-      throw new IdempotencyException(
-        'idempotency_timeout',
-        'A success was sent while the handler still ran.',
-      );
-    } else {
-      // A handler that returned has had its effects, which a store without transactions keeps.
-      const isUnsettled =
-        fate === 'interrupted' || (!!this.refusal && execution.handler === 'returned');
-      await execution.fail(error, status, isUnsettled);
+  private deliver({ type, answer }: Result): void {
+    const { held } = this;
+    this.upload?.mayRun.resolve(false);
+    if (!this.hasLeft && (type === 'replayed' || type === 'waited')) {
+      const { status, headers, body } = answer!;
+      this.sendInstead({
+        status,
+        body,
+        headers: { ...this.ambientHeaders, ...headers, [REPLAYED_HEADER]: 'true' },
+      });
+    } else if (!this.hasLeft) {
+      const isNests = this.nest !== 'waiting' && !held!.isForeign;
+      if (isNests && !(this.error instanceof IdempotencyException)) this.edge.send(held!.answer);
+      else this.sendInstead(held!.answer);
     }
-    if (this.refusal || fate === 'interrupted' || !this.nestHasResult) this.sendInstead(answer);
-    else this.edge.send(answer);
-  }
-
-  /** After a refusal, neither a straggling route nor a filter can turn it into a success. */
-  private asRefusal(
-    answer: HttpAnswer,
-    refusal: IdempotencyException,
-    endedInScope: boolean,
-  ): HttpAnswer {
-    const problem = this.problem(refusal);
-    if (endedInScope || answer.status < 400) return problem;
-    if (!answer.body.equals(problem.body)) return answer;
-    return {
-      ...answer,
-      headers: { ...answer.headers, 'content-type': problem.headers['content-type'] },
-    };
-  }
-
-  private recordOf({ status, headers, body }: HttpAnswer): NewRecord {
-    const answer = { status, headers: routeHeaders(headers, this.ambientHeaders), body };
-    return { fingerprint: this.fingerprint, answer };
+    if (!this.upload && this.execution?.handler === 'pending') this.giveToNest(undefined);
   }
 
   /** Sends an answer where Nest or the route has yet to send one. */
   private sendInstead(answer: HttpAnswer): void {
+    this.hasLeft = true;
     this.edge.send(answer);
     this.edge.mute();
     this.left.resolve();

@@ -1,27 +1,29 @@
 import { type CallHandler, type ExecutionContext, HttpException } from '@nestjs/common';
 import { from, lastValueFrom, mergeAll, type Observable, toArray } from 'rxjs';
 import type { Engine } from '../core/engine.js';
-import { Execution } from '../core/execution.js';
+import type { Identity } from '../core/execute.js';
+import type { Execution } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
 import { consumerScope, isAbsent, keyText } from '../core/identity.js';
-import { type Identity, runOnce } from '../core/run-once.js';
+import { runOnce } from '../core/run-once.js';
 import { IdempotencyException } from '../core/exception.js';
+import { asAttempt } from '../transport/handler-watch.js';
 import type { Consumer } from './consumer.js';
 import { reportDeadLetter } from './dead-letter.js';
 import { asksForRedelivery, deliveryOf } from './delivery.js';
 import { messageKey } from './message-key.js';
 import { type Receipt, receipts } from './receipt.js';
-import { readStoredReplies, type StoredReply, toStoredReply } from './replies.js';
+import { readStoredReplies, toStoredReply } from './replies.js';
 
 /** An event has one reply, undefined: some transports fail on an empty stream. */
 const NO_REPLY = [undefined];
 
 /** One message for one consumer: runs it once, and holds its replies until the commit. */
 export class ProtectedMessage {
-  private readonly execution: Execution;
+  private execution?: Execution;
   private readonly transportContext: object;
   private readonly receipt?: Receipt;
-  private isIdentified = false;
+  private progress: 'received' | 'identified' | 'claimed' = 'received';
   private replies: unknown[] = [];
 
   constructor(
@@ -29,8 +31,6 @@ export class ProtectedMessage {
     private readonly consumer: Consumer,
     private readonly context: ExecutionContext,
   ) {
-    const origin = { source: 'message', operation: consumer.handler.label, context } as const;
-    this.execution = new Execution(engine, consumer.limits, origin);
     this.transportContext = Object(context.getArgByIndex(1)) as object;
     this.receipt = receipts.get(this.transportContext);
   }
@@ -41,21 +41,23 @@ export class ProtectedMessage {
   }
 
   last(next: CallHandler): Observable<unknown> {
-    return this.execution.run(() => next.handle());
+    return asAttempt(this.execution!, next);
   }
 
   private async consume(next: CallHandler): Promise<unknown[]> {
-    const { consumer, receipt } = this;
+    const { consumer, receipt, context } = this;
     try {
-      const { replayed, json } = await runOnce(this.execution, {
-        identify: () => this.identify(),
-        work: () => this.work(next),
+      const { replayed, body } = await runOnce(this.engine, {
+        origin: { source: 'message', operation: consumer.handler.label, context },
+        limits: consumer.limits,
+        identify: (execution) => this.identify(execution),
+        work: (execution) => this.work(execution, next),
       });
       if (receipt) receipt.ending = 'committed';
       if (consumer.isEvent) return NO_REPLY;
-      return replayed ? readStoredReplies(json) : this.replies;
+      return replayed ? readStoredReplies(body.toString()) : this.replies;
     } catch (error) {
-      if (receipt) receipt.ending = { error, context: this.context, key: this.execution.id?.key };
+      if (receipt) receipt.ending = { error, context, key: this.execution?.id?.key };
       const isDealtWith = this.isHopeless(error) ? await this.giveUp(error) : !!receipt?.rejection;
       // A transport that redelivers does so when an event's handler throws.
       if (isDealtWith && consumer.isEvent) return NO_REPLY;
@@ -63,7 +65,8 @@ export class ProtectedMessage {
     }
   }
 
-  private async identify(): Promise<Identity> {
+  private async identify(execution: Execution): Promise<Identity> {
+    this.execution = execution;
     const { context } = this;
     const { name, options } = this.consumer;
     const delivery = deliveryOf(this.transportContext);
@@ -78,40 +81,43 @@ export class ProtectedMessage {
         ? fingerprintOf('message', await options.fingerprint(context))
         : fingerprintOf('message', delivery.pattern, context.getArgByIndex(0)),
     };
-    this.isIdentified = true;
+    this.progress = 'identified';
     return identity;
   }
 
-  private async work(next: CallHandler): Promise<StoredReply[]> {
-    const { execution } = this;
+  private async work(execution: Execution, next: CallHandler): Promise<Buffer> {
+    this.progress = 'claimed';
     this.replies = await lastValueFrom(next.handle().pipe(toArray()));
     if (execution.handler === 'threw' || execution.handler === 'running') {
       throw new Error('An interceptor answered for a handler that failed or was still running.');
     }
     if (this.receipt?.rejection) {
       // The same as throwing, also to a store that must decide whether the key may run again.
-      if (execution.handler === 'returned') execution.handler = 'threw';
+      execution.disown();
       throw new Error('The message was rejected by hand.');
     }
-    return this.consumer.isEvent ? [] : this.replies.map(toStoredReply);
+    return Buffer.from(
+      JSON.stringify(this.consumer.isEvent ? [] : this.replies.map(toStoredReply)),
+    );
   }
 
   /** Whether every redelivery would fail in the same way. */
   private isHopeless(error: unknown): boolean {
-    const { claim, handler } = this.execution;
+    const isClaimed = this.progress === 'claimed';
     if (error instanceof IdempotencyException) {
-      return error.code === 'idempotency_response_too_large' || (!error.retryable && !claim);
+      return error.code === 'idempotency_response_too_large' || (!error.retryable && !isClaimed);
     }
     // A key function that trips over a malformed payload.
-    if (!this.isIdentified) return error instanceof TypeError || error instanceof SyntaxError;
-    if (handler !== 'pending') return false;
+    if (this.progress === 'received')
+      return error instanceof TypeError || error instanceof SyntaxError;
+    if (this.execution!.handler !== 'pending') return false;
     // A pipe rejected the payload.
     if (error instanceof HttpException) return [400, 422].includes(error.getStatus());
     return 'getError' in Object(error) && !asksForRedelivery(error);
   }
 
   private async giveUp(error: unknown): Promise<boolean> {
-    const deadLetter = { error, context: this.context, key: this.execution.id?.key };
+    const deadLetter = { error, context: this.context, key: this.execution?.id?.key };
     if (!this.receipt) return reportDeadLetter(this.consumer, deadLetter);
     this.receipt.deadLetter = deadLetter;
     return true;

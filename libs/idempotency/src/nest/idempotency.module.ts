@@ -4,6 +4,7 @@ import {
   Inject,
   Module,
   type OnModuleInit,
+  type Provider,
 } from '@nestjs/common';
 import { ModulesContainer } from '@nestjs/core';
 import { Engine } from '../core/engine.js';
@@ -11,6 +12,7 @@ import { PROTECTOR } from './idempotency.interceptor.js';
 import {
   type IdempotencyModuleAsyncOptions,
   type IdempotencyModuleOptions,
+  type IdempotencyOptionsFactory,
   MODULE_OPTIONS,
 } from '../core/options.js';
 import { IdempotencyPruner } from './idempotency.pruner.js';
@@ -18,18 +20,37 @@ import { IdempotencyService } from './idempotency.service.js';
 import { findDataSource } from './find-data-source.js';
 import { ProtectedHandlers } from './protected-handlers.js';
 import { validModuleOptions } from './validate-options.js';
-import { PostgresStore } from '../postgres/postgres.store.js';
+import { openStore } from '../typeorm/open-store.js';
 
 function createEngine(options: IdempotencyModuleOptions, modules: ModulesContainer): Engine {
   // Two would each wrap the data source, and their handlers would disagree on whose options count.
   if ([...modules.values()].filter(({ metatype }) => metatype === IdempotencyModule).length > 1) {
     throw new Error('Import IdempotencyModule.forRoot() once, in the root module: it is global.');
   }
-  const { store, dataSource, onOutcome } = options;
+  const { store, dataSource } = options;
   return new Engine(async () => {
     await store?.open?.();
-    return store ?? PostgresStore.open(findDataSource(modules, dataSource));
-  }, onOutcome);
+    return store ?? openStore(findDataSource(modules, dataSource));
+  }, options);
+}
+
+function optionsProviders(options: IdempotencyModuleAsyncOptions): Provider[] {
+  const { useFactory, useClass, useExisting } = options;
+  const given = [useFactory, useClass, useExisting].filter((way) => way !== undefined);
+  if (given.length !== 1 || typeof given[0] !== 'function') {
+    throw new TypeError(
+      'IdempotencyModule.forRootAsync() takes one of "useFactory" (a function), "useClass" and "useExisting".',
+    );
+  }
+  const create =
+    useFactory ?? ((factory: IdempotencyOptionsFactory) => factory.createIdempotencyOptions());
+  const provider: Provider = {
+    provide: MODULE_OPTIONS,
+    useFactory: async (...dependencies: [never]) =>
+      validModuleOptions(await create(...dependencies)),
+    inject: useFactory ? options.inject : given,
+  };
+  return useClass ? [provider, useClass] : [provider];
 }
 
 @Module({})
@@ -40,22 +61,13 @@ export class IdempotencyModule implements OnModuleInit, BeforeApplicationShutdow
     return this.forRootAsync({ useFactory: () => options });
   }
 
-  static forRootAsync({
-    imports,
-    inject,
-    useFactory,
-  }: IdempotencyModuleAsyncOptions): DynamicModule {
-    if (typeof useFactory !== 'function') {
-      throw new TypeError('IdempotencyModule.forRootAsync(): "useFactory" must be a function.');
-    }
-    const loadOptions = async (...dependencies: unknown[]): Promise<IdempotencyModuleOptions> =>
-      validModuleOptions(await useFactory(...dependencies));
+  static forRootAsync(options: IdempotencyModuleAsyncOptions): DynamicModule {
     return {
       module: IdempotencyModule,
       global: true,
-      imports,
+      imports: options.imports,
       providers: [
-        { provide: MODULE_OPTIONS, useFactory: loadOptions, inject },
+        ...optionsProviders(options),
         { provide: Engine, useFactory: createEngine, inject: [MODULE_OPTIONS, ModulesContainer] },
         { provide: PROTECTOR, useClass: ProtectedHandlers },
         IdempotencyService,

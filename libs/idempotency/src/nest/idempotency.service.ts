@@ -1,19 +1,14 @@
+import { isDeepStrictEqual } from 'node:util';
 import { Inject, Injectable } from '@nestjs/common';
 import { Engine } from '../core/engine.js';
-import { Execution } from '../core/execution.js';
+import { Execution, type StepWork } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
-import { runAsHandler } from '../core/handler-watch.js';
-import {
-  clientScope,
-  consumerScope,
-  derivedKey,
-  type IdPart,
-  type Key,
-  keyText,
-} from '../core/identity.js';
+import { clientScope, consumerScope, type IdPart, type Key, keyText } from '../core/identity.js';
+import { fromJson, toJson } from '../core/json.js';
 import { logger } from '../core/log.js';
 import { runOnce } from '../core/run-once.js';
-import type { FoundKey, RecordId } from '../core/store.js';
+import type { FoundKey, RecordId, UnfinishedQuery } from '../core/store.js';
+import { describeOperation, type UnfinishedOperation } from '../core/unfinished.js';
 import { validated } from '../core/validated.js';
 import {
   type IdempotencyModuleOptions,
@@ -21,7 +16,7 @@ import {
   MODULE_OPTIONS,
 } from '../core/options.js';
 import { limitsOf } from '../core/limits.js';
-import { LIMIT_RULES } from './validate-options.js';
+import { LIMIT_RULES, STEP_RULES, UNFINISHED_RULES } from './validate-options.js';
 
 /** A key within a client's scope, which HTTP requests share, or a consumer's, which they cannot. */
 export type KeyAddress = { key: Key } & (
@@ -42,9 +37,26 @@ export interface RunResult<T> {
   replayed: boolean;
 }
 
+export interface StepOptions<T> {
+  /** Runs in place of the work after an attempt that began this step and did not finish it. */
+  recover?: StepWork<T>;
+}
+
 function recordId({ clientId, consumer, key }: KeyAddress): RecordId {
   const scope = consumer === undefined ? clientScope(clientId) : consumerScope(consumer);
   return { clientId: scope, key: keyText(key) };
+}
+
+function needsKey(method: string): Error {
+  return new Error(`${method} needs a key: call it under @Idempotent() or run(), with a key sent.`);
+}
+
+/** Locks are re-entrant on one connection, so the store would let it run twice. */
+function assertNotRunning(id: RecordId, outer: Execution | undefined): void {
+  for (; outer; outer = outer.outer) {
+    if (outer.phase !== 'running' || !isDeepStrictEqual(outer.id, id)) continue;
+    throw new Error('run() was called with a key that is already running further up the stack.');
+  }
 }
 
 @Injectable()
@@ -64,26 +76,42 @@ export class IdempotencyService {
       ...this.options,
       ...validated('IdempotencyService.run()', overrides, LIMIT_RULES),
     };
-    const limits = limitsOf(options, consumer !== undefined);
-    const execution = new Execution(this.engine, limits, { source: 'run', operation: 'run' });
-    const { json, replayed } = await runOnce(execution, {
-      identify: () => ({
-        id: recordId({ clientId, consumer, key } as KeyAddress),
-        fingerprint: fingerprintOf('run', payload),
-      }),
-      work: () => runAsHandler(execution, work),
+    const { body, replayed } = await runOnce(this.engine, {
+      origin: { source: 'run', operation: 'run' },
+      limits: limitsOf(options, consumer !== undefined),
+      identify: (execution) => {
+        const id = recordId({ clientId, consumer, key } as KeyAddress);
+        assertNotRunning(id, execution.outer);
+        return { id, fingerprint: fingerprintOf('run', payload) };
+      },
+      work: async (execution) => toJson(await execution.attempt(() => execution.asHandler(work))),
     });
-    return { result: (json ? JSON.parse(json) : undefined) as AsJson<T>, replayed };
+    return { result: fromJson(body) as AsJson<T>, replayed };
+  }
+
+  /**
+   * Commits `work`'s writes together with its result. On a retry, a step that has finished returns
+   * that result without running. Send the `key` that `work` is given to the system that it calls.
+   */
+  async step<T>(name: string, work: StepWork<T>, options: StepOptions<T> = {}): Promise<AsJson<T>> {
+    if (typeof work !== 'function') throw new TypeError('step() needs a name and a function.');
+    const { recover } = validated('IdempotencyService.step()', options, STEP_RULES);
+    const execution = Execution.current(this.engine);
+    if (execution?.steps) return (await execution.steps.run(name, work, recover)) as AsJson<T>;
+    if (!execution?.id) throw needsKey('step()');
+    throw new Error(
+      execution.effects?.isNested
+        ? 'step() cannot be called in a run() inside another request. Make it a step of that request.'
+        : 'step() does not work on this store. Steps need Postgres, or MemoryStore in tests.',
+    );
   }
 
   /** A key to send downstream: the same on every retry, different for each client, key and name. */
   deriveKey(name: string): string {
     if (typeof name !== 'string' || !name) throw new TypeError('deriveKey() needs a name.');
-    const id = Execution.current(this.engine)?.id;
-    if (id) return derivedKey(id, name);
-    throw new Error(
-      'deriveKey() needs a key: call it under @Idempotent() or run(), with a key sent.',
-    );
+    const key = Execution.current(this.engine)?.deriveKey(name);
+    if (key) return key;
+    throw needsKey('deriveKey()');
   }
 
   /** Runs `callback` once the commit has succeeded, or now if there is none to wait for. */
@@ -95,19 +123,36 @@ export class IdempotencyService {
 
   /** Runs `work` on another connection, so that its writes survive the request's rollback. */
   async outsideTransaction<T>(work: () => T | Promise<T>): Promise<T> {
-    const execution = Execution.current(this.engine);
-    const store = await this.engine.store();
-    if (!execution || !store.outsideTransaction) return work();
-    return store.outsideTransaction(work, execution.limits.timeoutMs);
+    const effects = Execution.current(this.engine)?.effects;
+    return effects ? effects.outside(work) : work();
   }
 
   async find(address: KeyAddress): Promise<FoundKey | undefined> {
-    return (await this.engine.store()).find(recordId(address));
+    const id = recordId(address);
+    const found = await (await this.engine.store()).find(id);
+    if (found?.state !== 'finished') return found;
+    return { ...found, record: { ...found.record, ...this.engine.vault.open(id, found.record) } };
+  }
+
+  /** The operations that have begun steps, have stored no answer and are not running. Oldest first. */
+  async unfinished(query: UnfinishedQuery = {}): Promise<UnfinishedOperation[]> {
+    const given = validated('IdempotencyService.unfinished()', query, UNFINISHED_RULES);
+    const store = await this.engine.store();
+    const operations = (await store.unfinished?.({ olderThanMs: 0, limit: 100, ...given })) ?? [];
+    return operations.map((operation) => describeOperation(operation, this.engine.vault));
   }
 
   /** Lets the key run again. Resolves to false if there was nothing to forget. */
   async forget(address: KeyAddress): Promise<boolean> {
     return (await this.engine.store()).forget(recordId(address));
+  }
+
+  /** Removes a client's keys and steps, except those that are running. Resolves to the number of keys. */
+  async forgetClient(clientId: IdPart): Promise<number> {
+    const scope = clientScope(clientId);
+    const store = await this.engine.store();
+    if (store.forgetClient) return store.forgetClient(scope);
+    throw new Error('forgetClient() does not work on this store, which has no such method.');
   }
 
   /** Deletes expired keys and resolves to their number. */

@@ -1,7 +1,7 @@
 import type { NestInterceptor } from '@nestjs/common';
 import type { ApplicationConfig } from '@nestjs/core';
 import type { Execution } from '../core/execution.js';
-import { watched } from '../core/handler-watch.js';
+import { watched } from '../transport/handler-watch.js';
 import { IdempotencyInterceptor } from './idempotency.interceptor.js';
 import type { Handler } from '../transport/handler.js';
 import { declarerOf, metadata, NEST, WATCHED } from '../transport/metadata.js';

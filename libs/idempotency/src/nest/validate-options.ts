@@ -1,7 +1,7 @@
 import { validateCronExpression } from 'cron';
 import { DAY_MS } from '../core/limits.js';
 import { isScopeName, MAX_ID_LENGTH } from '../core/identity.js';
-import { ISOLATION_LEVELS } from '../core/store.js';
+import { ISOLATION_LEVELS, type UnfinishedQuery } from '../core/store.js';
 import { integer, type Rule, type Rules, validated } from '../core/validated.js';
 import type {
   IdempotencyModuleOptions,
@@ -33,6 +33,13 @@ export const LIMIT_RULES: Rules<LimitOptions> = {
     `one of ${ISOLATION_LEVELS.join(', ')}`,
     (value) => ISOLATION_LEVELS.some((level) => level === value),
   ],
+};
+
+export const STEP_RULES = { recover: A_FUNCTION };
+
+export const UNFINISHED_RULES: Rules<UnfinishedQuery> = {
+  olderThanMs: integer(0, 36_500 * DAY_MS),
+  limit: integer(1, 10_000),
 };
 
 const SHARED_RULES: Rules<SharedOptions> = {
@@ -68,6 +75,9 @@ const MODULE_RULES: Rules<IdempotencyModuleOptions> = {
       value === false || (typeof value === 'string' && validateCronExpression(value).valid),
   ],
   onOutcome: A_FUNCTION,
+  maxInFlight: integer(1, 1_000_000),
+  // The vault checks it, since an error from here would print the value.
+  encryption: ['an object', () => true],
 };
 
 function assertNotBoth<T>(where: string, options: T, a: keyof T & string, b: keyof T & string): T {

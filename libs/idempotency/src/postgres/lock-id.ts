@@ -1,4 +1,4 @@
-import { hash } from 'node:crypto';
+import { hash, randomBytes } from 'node:crypto';
 import type { RecordId } from '../core/store.js';
 
 /** Part of the stored format: two releases side by side must take the same locks. */
@@ -13,3 +13,8 @@ export function keyLock({ clientId, key }: RecordId): string {
 
 export const SCHEMA_LOCK = lockId('idempotency_keys', 'schema');
 export const PRUNE_LOCK = lockId('idempotency_keys', 'prune');
+
+/** Held by one lock session for as long as it lives, so that a transaction can see that it does. */
+export function newToken(): string {
+  return randomBytes(8).readBigInt64BE().toString();
+}

@@ -1,166 +1,111 @@
-import { setTimeout as sleep } from 'node:timers/promises';
-import type { DataSource } from 'typeorm';
-import { ignore } from '../core/async.js';
-import type {
-  ClaimRequest,
-  ClaimResult,
-  FoundKey,
-  IdempotencyStore,
-  RecordId,
-} from '../core/store.js';
-import type { Reply, Statement } from '../transaction/batch.js';
-import { DataSourceJoin } from '../transaction/data-source-join.js';
-import type { Frame } from '../transaction/frame.js';
-import { runOutside } from '../transaction/outside.js';
-import { pgError } from '../transaction/pg.js';
-import { Pool } from '../transaction/pool.js';
-import { STATEMENT_IS_GONE } from '../transaction/prepared.js';
-import { RequestTransaction } from '../transaction/request-transaction.js';
-import { inquire, type Recorder, type Send } from './inquiry.js';
-import { KeyTable, readStoredRecord } from './key-table.js';
+import { LATE, within } from '../core/async.js';
+import type { Effects, Terms } from '../core/effects.js';
+import { IdempotencyException } from '../core/exception.js';
+import type { ClaimRequest, ClaimResult, IdempotencyStore } from '../core/store.js';
+import { refusalOf, sqlState } from './faults.js';
+import { HandOver } from './hand-over.js';
+import { Housekeeping } from './housekeeping.js';
+import { readWhole } from './key-table.js';
+import { FunctionCatalog } from './local-state.js';
 import { keyLock } from './lock-id.js';
-import { type LockStatement, lockStatement } from './lock-statement.js';
-import { SavepointClaim, TransactionClaim } from './postgres.claims.js';
-import { survey, type Survey } from './survey.js';
+import { type Hold, LockSession } from './lock-session.js';
+import { NestedRun } from './nested-run.js';
+import type { Database } from './pg.js';
+import { Place } from './place.js';
+import { Pool } from './pool.js';
+import { RequestClaim } from './request-claim.js';
+import { RequestEffects } from './request-effects.js';
+import { readOperations } from './step-table.js';
+import { survey } from './survey.js';
+import { Tables } from './tables.js';
+import { type Shared, Workspace } from './workspace.js';
 
-/** Small enough that a request reusing one of the rows waits only milliseconds. */
-const PRUNE_BATCH_SIZE = 1_000;
+const UNTRANSLATABLE_CHARACTER = '22P05';
 
-/** Pruning rests this many times as long as it works, to leave the database to requests. */
-const PRUNE_REST_FACTOR = 4;
-
-const HOUSEKEEPING_PATIENCE_MS = 30_000;
-
-export class PostgresStore implements IdempotencyStore {
-  private readonly join: DataSourceJoin;
-  private readonly pool: Pool;
-  private readonly keys: KeyTable;
-  private readonly lock: LockStatement;
-
+/** Keeps keys in the app's own database, so that a record commits with the business writes. */
+export class PostgresStore extends Housekeeping implements IdempotencyStore {
   private constructor(
-    dataSource: DataSource,
-    private readonly server: Survey,
+    readonly shared: Shared,
+    tables: Tables,
   ) {
-    this.join = new DataSourceJoin(dataSource);
-    this.pool = new Pool(dataSource);
-    this.keys = new KeyTable(server.table);
-    this.lock = lockStatement(server.checksClient);
+    super(shared, tables);
   }
 
-  static async open(dataSource: DataSource): Promise<PostgresStore> {
-    return new PostgresStore(dataSource, await survey(dataSource));
+  static async connect(database: Database): Promise<PostgresStore> {
+    const pool = new Pool(database);
+    const tables = await Tables.open(pool, database);
+    const facts = await survey(pool, database);
+    const locks = new LockSession(database.pool, facts, tables.keys);
+    const [handOver, catalog] = [new HandOver(), new FunctionCatalog()];
+    return new PostgresStore({ pool, locks, survey: facts, handOver, catalog }, tables);
   }
 
-  claim(request: ClaimRequest): Promise<ClaimResult> {
-    const base = request.mayJoin ? this.join.currentFrame() : undefined;
-    return base ? this.claimWithin(base, request) : this.claimAlone(request);
-  }
-
-  async find(id: RecordId): Promise<FoundKey | undefined> {
-    const record = readStoredRecord(await this.sendAlone(this.keys.lookUpWithTimes(id)));
-    return record && { state: 'finished', record };
-  }
-
-  async forget(id: RecordId): Promise<boolean> {
-    return (await this.sendAlone(this.keys.deleteLive(id))).rowCount > 0;
-  }
-
-  async prune(stop: AbortSignal): Promise<number> {
-    let removed = 0;
-    while (!stop.aborted) {
-      const start = performance.now();
-      const { rowCount } = await this.sendAlone(this.keys.pruneBatch(PRUNE_BATCH_SIZE));
-      removed += rowCount;
-      if (rowCount < PRUNE_BATCH_SIZE) break;
-      const restMs = (performance.now() - start) * PRUNE_REST_FACTOR;
-      await sleep(restMs, undefined, { signal: stop }).catch(ignore);
+  begin({ mayJoin, timeoutMs, isolationLevel }: Terms): Effects {
+    const { shared } = this;
+    const caller = mayJoin ? Place.current(shared) : undefined;
+    if (caller && caller.workspace.stack.state !== 'ending') {
+      caller.workspace.assertIsolation(isolationLevel);
+      return new NestedRun(caller, this.tables.keys);
     }
-    return removed;
+    isolationLevel ??= shared.survey.isolationLevel;
+    return new RequestEffects(
+      new Workspace(shared, { timeoutMs, isolationLevel, isSecond: false }),
+    );
   }
 
-  async outsideTransaction<T>(work: () => T | Promise<T>, timeoutMs: number): Promise<T> {
-    const terms = { isolationLevel: this.server.isolationLevel, timeoutMs };
-    return runOutside(this.join, this.pool, terms, work);
-  }
-
-  close(): Promise<void> {
-    return this.pool.idle();
-  }
-
-  private async claimAlone(request: ClaimRequest): Promise<ClaimResult> {
-    const { id, timeoutMs, patienceMs, isWorking } = request;
-    const isolationLevel = request.isolationLevel ?? this.server.isolationLevel;
-    const deadline = performance.now() + patienceMs;
-    const lease = await this.pool.leaseForClaim(patienceMs);
-    const send: Send = (statements) =>
-      lease.sendWithin(Math.max(deadline - performance.now(), 1), statements);
-    const transaction = new RequestTransaction(this.join, lease, {
-      isolationLevel,
-      timeoutMs,
-      isWorking,
-    });
-
-    const inquiry = { lock: this.lock(id, timeoutMs), frame: transaction.root, send };
+  async claim(request: ClaimRequest): Promise<ClaimResult> {
+    const { id, timeoutMs, patienceMs } = request;
+    const effects = request.effects ?? this.begin({ timeoutMs, mayJoin: false });
+    const key = id && { id, lock: keyLock(id) };
+    const hold: Hold = { key, timeoutMs, isCovered: false, isReleased: false };
+    let result: ClaimResult | typeof LATE | undefined;
     try {
-      const found = await inquire(this.keys, request, inquiry, [
-        `BEGIN ISOLATION LEVEL ${isolationLevel}`,
-      ]);
-      if (found.state === 'free') {
-        // A role that the handler assumed lasts until the commit, and may have no right to the table.
-        const ownRole: Statement = [`SELECT set_config('role', $1, true)`, this.server.role];
-        const recorder: Recorder = (record) =>
-          transaction.mayHaveSetRole
-            ? [ownRole, ...found.recorder(record)]
-            : found.recorder(record);
-        return {
-          state: 'claimed',
-          claim: new TransactionClaim(this.join, transaction.root, recorder),
-        };
-      }
-      // The answer need not wait for this; shutdown does.
-      this.pool.passOn(lease);
-      return found;
+      if (effects instanceof NestedRun) return await effects.claim(request);
+      result = await within(patienceMs, this.claimAlone(hold, effects as RequestEffects, request));
+      if (result !== LATE) return result;
+      throw new Error(`The database did not answer within ${Math.round(patienceMs)} ms`);
     } catch (error) {
-      void lease.rollBack();
-      // With 40001, the probe met a record committed after the snapshot. A new attempt will see it.
-      if (!['40001', STATEMENT_IS_GONE].includes(pgError(error).code ?? '')) throw error;
-      return this.claimAlone({ ...request, patienceMs: deadline - performance.now() });
+      if (sqlState(error) !== UNTRANSLATABLE_CHARACTER)
+        throw refusalOf('The store is unavailable', error);
+      const reason =
+        "The idempotency key or the client's id has a character that the database's encoding lacks.";
+      throw new IdempotencyException('idempotency_key_invalid', reason);
+    } finally {
+      if (typeof result !== 'object' || result.state !== 'claimed') this.shared.locks.release(hold);
     }
   }
 
-  private claimWithin(base: Frame, request: ClaimRequest): Promise<ClaimResult> {
-    const { transaction } = base;
-    transaction.assertIsolation(request.isolationLevel);
-    const claim = async (): Promise<ClaimResult> => {
-      const frame = await transaction.open('scoped', request);
-      const lock: Statement = ['SELECT pg_try_advisory_xact_lock($1)', keyLock(request.id!)];
-      const send: Send = (statements) => transaction.send(statements);
-      const found = await inquire(this.keys, request, { lock, frame, send }).catch(
-        async (error: unknown) => {
-          await transaction.rollBack(frame);
-          throw error;
-        },
+  async close(): Promise<void> {
+    await this.shared.locks.close();
+    await this.shared.pool.idle();
+  }
+
+  private async claimAlone(
+    hold: Hold,
+    effects: RequestEffects,
+    { ttlMs }: ClaimRequest,
+  ): Promise<ClaimResult> {
+    const { locks, pool } = this.shared;
+    const { isWon, found } = await locks.claim(hold);
+    // A record means replay whoever holds the lock, so replays never conflict with each other.
+    if (typeof found !== 'string') return { state: 'finished', record: found };
+    if (found === 'large') {
+      const record = readWhole(
+        (await pool.sendAlone(this.tables.keys.lookUpWhole(hold.key!.id)))[0],
       );
-      if (found.state === 'free') {
-        return { state: 'claimed', claim: new SavepointClaim(this.join, frame, found.recorder) };
-      }
-      await transaction.rollBack(frame);
-      return found;
-    };
-    return transaction.inTurn(base, 'write', claim, () => this.claimAlone(request));
-  }
-
-  /** One statement on the primary, in a transaction of its own. */
-  private async sendAlone(statement: Statement): Promise<Reply> {
-    const lease = await this.pool.lease(HOUSEKEEPING_PATIENCE_MS);
-    try {
-      const batch: Statement[] = [['BEGIN ISOLATION LEVEL READ COMMITTED'], statement, ['COMMIT']];
-      const [, reply] = await lease.sendWithin(HOUSEKEEPING_PATIENCE_MS, batch);
-      lease.release();
-      return reply;
-    } catch (error) {
-      await lease.rollBack();
-      throw error;
+      return typeof record === 'string' ? { state: 'in_flight' } : { state: 'finished', record };
     }
+    if (!isWon) return { state: 'in_flight' };
+
+    let begun;
+    if (found === 'unfinished') {
+      const steps = await this.tables.requireSteps();
+      const replies = await locks.send(hold, [steps.lookUpResumable(hold.key!.id)]);
+      if (!replies) return { state: 'in_flight' };
+      [begun] = readOperations(replies[0]);
+      if (!begun) return { state: 'unknown' };
+    }
+    const won = { hold, ttlMs, begun, isExpired: found === 'expired' };
+    return { state: 'claimed', claim: new RequestClaim(effects, this.tables, won) };
   }
 }

@@ -102,8 +102,8 @@ const secondClient: Check = async (trial, baseline) => {
 
 const failureBeforeCommit: Check = async (trial, baseline) => {
   let isTransaction: boolean | undefined;
-  await trial.sendWith(async (claim) => {
-    isTransaction = claim.scope !== undefined;
+  await trial.sendWith(async (claim, rollsBack) => {
+    isTransaction = rollsBack;
     if (!isTransaction) return;
     await claim.abandon();
     throw new Error('checkIdempotency() made this commit fail on purpose');

@@ -19,19 +19,19 @@ export function engineOf(app: INestApplication): Engine {
 export async function withCommitHook<T>(
   store: IdempotencyStore,
   key: string,
-  hook: (claim: Claim) => void | Promise<void>,
+  hook: (claim: Claim, rollsBack: boolean) => void | Promise<void>,
   work: () => Promise<T>,
 ): Promise<T> {
   // eslint-disable-next-line @typescript-eslint/unbound-method -- called on the store, and put back
   const original = store.claim;
   store.claim = async (request) => {
     const result = await original.call(store, request);
-    // A `key` function may add to the key, and a joined claim is a run() inside the handler.
-    if (result.state === 'claimed' && !request.mayJoin && request.id?.key.includes(key)) {
+    // A `key` function may add to the key, and a nested claim is a run() inside the handler.
+    if (result.state === 'claimed' && !request.effects?.isNested && request.id?.key.includes(key)) {
       const { claim } = result;
       const commit = claim.commit.bind(claim);
       claim.commit = async (record) => {
-        await hook(claim);
+        await hook(claim, !!request.effects);
         return commit(record);
       };
     }

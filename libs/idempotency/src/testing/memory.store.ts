@@ -7,55 +7,111 @@ import type {
   IdempotencyStore,
   NewRecord,
   RecordId,
+  StepLog,
+  StoredOperation,
+  UnfinishedQuery,
 } from '../core/store.js';
 
 interface Entry {
+  id: RecordId;
   found: FoundKey;
   expiresAt: number;
+  operation?: StoredOperation;
 }
+
+const done = (): Promise<void> => Promise.resolve();
+const NO_KEY: Claim = { commit: done, commitFailure: done, release: done, abandon: done };
 
 /** For tests with no database. It rolls nothing back, and its keys live and die with the process. */
 export class MemoryStore implements IdempotencyStore {
   private readonly entries = new Map<string, Entry>();
 
   claim({ id, ttlMs }: ClaimRequest): Promise<ClaimResult> {
-    const found = id && this.lookUp(id);
-    return Promise.resolve(found ?? { state: 'claimed', claim: this.hold(id, ttlMs) });
+    if (!id) return Promise.resolve({ state: 'claimed', claim: NO_KEY });
+    const { found, operation } = this.lookUp(id) ?? {};
+    if (found && found.state !== 'unfinished') return Promise.resolve(found);
+    if (operation && operation.expiresAt <= new Date())
+      return Promise.resolve({ state: 'unknown' });
+    return Promise.resolve({ state: 'claimed', claim: this.hold(id, ttlMs, operation) });
   }
 
   find(id: RecordId): Promise<FoundKey | undefined> {
-    return Promise.resolve(this.lookUp(id));
+    return Promise.resolve(this.lookUp(id)?.found);
   }
 
   forget(id: RecordId): Promise<boolean> {
-    const found = this.lookUp(id);
-    return Promise.resolve(
-      !!found && found.state !== 'in_flight' && this.entries.delete(idText(id)),
-    );
+    return Promise.resolve(this.remove(id));
   }
 
-  private lookUp(id: RecordId): FoundKey | undefined {
+  forgetClient(clientId: string): Promise<number> {
+    const own = [...this.entries.values()].filter(({ id }) => id.clientId === clientId);
+    return Promise.resolve(own.filter(({ id }) => this.remove(id)).length);
+  }
+
+  unfinished({ olderThanMs, limit }: Required<UnfinishedQuery>): Promise<StoredOperation[]> {
+    const isOld = ({ steps }: StoredOperation): boolean =>
+      steps.every((step) => +(step.finishedAt ?? step.startedAt) <= Date.now() - olderThanMs);
+    const operations = [...this.entries.values()]
+      .flatMap(({ found, operation }) => (found.state === 'unfinished' ? operation! : []))
+      .filter(isOld)
+      .sort((a, b) => +a.steps[0].startedAt - +b.steps[0].startedAt);
+    return Promise.resolve(operations.slice(0, limit));
+  }
+
+  private lookUp(id: RecordId): Entry | undefined {
     const entry = this.entries.get(idText(id));
-    return entry && entry.expiresAt > Date.now() ? entry.found : undefined;
+    return entry && entry.expiresAt > Date.now() ? entry : undefined;
   }
 
-  private hold(id: RecordId | undefined, ttlMs: number): Claim {
-    const held: Entry = { found: { state: 'in_flight' }, expiresAt: Infinity };
-    if (id) this.entries.set(idText(id), held);
+  private remove(id: RecordId): boolean {
+    const entry = this.lookUp(id);
+    return !!entry && entry.found.state !== 'in_flight' && this.entries.delete(idText(id));
+  }
+
+  private hold(id: RecordId, ttlMs: number, begun?: StoredOperation): Claim {
+    const held: Entry = {
+      id,
+      found: { state: 'in_flight' },
+      expiresAt: Infinity,
+      operation: begun,
+    };
+    this.entries.set(idText(id), held);
+    const isHeld = (): boolean => this.entries.get(idText(id)) === held;
 
     const end = (found?: FoundKey): Promise<void> => {
-      if (id && this.entries.get(idText(id)) === held) {
-        if (found) this.entries.set(idText(id), { found, expiresAt: Date.now() + ttlMs });
-        else this.entries.delete(idText(id));
-      }
-      return Promise.resolve();
+      if (!isHeld()) return done();
+      if (held.operation && found?.state !== 'finished') {
+        this.entries.set(idText(id), { ...held, found: { state: 'unfinished' } });
+      } else if (found) this.entries.set(idText(id), { id, found, expiresAt: Date.now() + ttlMs });
+      else this.entries.delete(idText(id));
+      return done();
     };
     const commit = (record: NewRecord): Promise<void> => {
       const now = Date.now();
       const times = { createdAt: new Date(now), expiresAt: new Date(now + ttlMs) };
       return end({ state: 'finished', record: { ...record, ...times } });
     };
+    const whileHeld = (write: () => unknown): Promise<void> =>
+      isHeld() ? Promise.resolve(void write()) : Promise.reject(new Error('The claim has ended'));
+    const steps: StepLog = {
+      begun,
+      start: (operation, position, name) =>
+        whileHeld(() => {
+          held.operation ??= {
+            ...operation,
+            id,
+            expiresAt: new Date(Date.now() + ttlMs),
+            steps: [],
+          };
+          held.operation.steps[position] = { name, startedAt: new Date() };
+        }),
+      finish: (_, position, result) =>
+        whileHeld(() =>
+          Object.assign(held.operation!.steps[position], { result, finishedAt: new Date() }),
+        ),
+    };
     return {
+      steps,
       commit,
       commitFailure: commit,
       release: () => end(),

@@ -62,7 +62,6 @@ export class StoreProbe {
   }
 
   async commit(claim: Claim, record = newRecord()): Promise<NewRecord> {
-    await claim.prepare?.();
     await this.ending(claim).commit(record);
     return record;
   }

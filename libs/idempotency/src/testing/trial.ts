@@ -58,7 +58,9 @@ export class Trial {
     });
   }
 
-  async sendWith(beforeCommit: (claim: Claim) => void | Promise<void>): Promise<Reply> {
+  async sendWith(
+    beforeCommit: (claim: Claim, rollsBack: boolean) => void | Promise<void>,
+  ): Promise<Reply> {
     return withCommitHook(await this.engine.store(), this.key, beforeCommit, () => this.send());
   }
 

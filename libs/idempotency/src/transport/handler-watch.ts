@@ -1,22 +1,13 @@
-import { from, isObservable, lastValueFrom, toArray } from 'rxjs';
-import { IdempotencyException } from './exception.js';
-import { Execution } from './execution.js';
+import type { CallHandler } from '@nestjs/common';
+import { from, isObservable, lastValueFrom, mergeAll, type Observable, toArray } from 'rxjs';
+import { Execution } from '../core/execution.js';
 
 type Method = (this: unknown, ...args: unknown[]) => unknown;
 
-/** Runs `work` as the execution's handler, recording when it begins and how it ends. */
-export async function runAsHandler<T>(execution: Execution, work: () => T): Promise<Awaited<T>> {
-  // A slow pipe can outlast the claim, and the handler never runs without one.
-  if (!execution.holdsClaim) throw new IdempotencyException('idempotency_timeout');
-  execution.handler = 'running';
-  try {
-    const result = await work();
-    execution.handler = 'returned';
-    return result;
-  } catch (error) {
-    execution.handler = 'threw';
-    throw error;
-  }
+/** What the last interceptor of a chain does. It restores the scope if another has lost it. */
+export function asAttempt(execution: Execution, next: CallHandler): Observable<unknown> {
+  const values = execution.attempt(() => lastValueFrom(next.handle().pipe(toArray())));
+  return from(values).pipe(mergeAll());
 }
 
 /**
@@ -30,7 +21,7 @@ export function watched(method: Method, isHandlerOf: (execution: Execution) => b
       return method.apply(this, args);
     }
     let stream = false;
-    const finished = runAsHandler(execution, async () => {
+    const finished = execution.asHandler(async () => {
       const result = await method.apply(this, args);
       if (!isObservable(result)) return result;
       // Subscribed here, it runs to its end even if Nest unsubscribes because the client hung up.

@@ -1,0 +1,134 @@
+import type { Engine } from './engine.js';
+import { asRefusal, IdempotencyException } from './exception.js';
+import { Execution } from './execution.js';
+import { type Ending, fateOf, type StoreIf } from './fate.js';
+import type { Limits } from './limits.js';
+import { contained, logError } from './log.js';
+import { type Origin, type OutcomeType, refusalType } from './outcome.js';
+import { leaveScopes } from './scope.js';
+import { Steps } from './steps.js';
+import type { Answer, RecordId } from './store.js';
+import { claimKey, type Tenure } from './tenure.js';
+
+export interface Identity {
+  /** Absent for a request without a key: it runs, and nothing is stored. */
+  id: RecordId | undefined;
+  fingerprint: Buffer;
+}
+
+/** What a transport gives to `execute`. */
+export interface Job {
+  readonly origin: Origin;
+  readonly limits: Limits;
+  readonly storeIf?: StoreIf;
+  identify(execution: Execution): Identity | Promise<Identity>;
+  run(execution: Execution): Promise<Ending>;
+  /** Turns an error into the answer that the caller will get. Never rejects. */
+  answerTo?(error: unknown): Promise<Answer>;
+}
+
+export interface Result {
+  type: OutcomeType;
+  /** Whether this execution stored a record. */
+  stored: boolean;
+  answer?: Answer;
+  error?: unknown;
+}
+
+/** The whole life of a request, a message, a mutation or a `run()` call. It never rejects. */
+export async function execute(engine: Engine, job: Job): Promise<Result> {
+  const { origin, limits } = job;
+  const execution = new Execution(engine, origin, limits);
+  let tenure: Tenure | undefined;
+  try {
+    // Who is asking? Nothing is held yet.
+    const store = await engine.store().catch(storeIsAway);
+    const { timeoutMs, isolationLevel } = limits;
+    const mayJoin = origin.source === 'run';
+    const effects = store.begin?.({ timeoutMs, isolationLevel, mayJoin });
+    execution.effects = effects;
+    const { id, fingerprint } = await job.identify(execution);
+    execution.id = id;
+
+    // Claim the key, or replay what is stored under it.
+    const found = await claimKey(execution, store).catch(storeIsAway);
+    if ('answer' in found) {
+      effects?.discard();
+      const record = engine.vault.open(id!, found);
+      if (!record.fingerprint.equals(fingerprint)) {
+        throw new IdempotencyException('idempotency_key_reused');
+      }
+      const type = execution.waitedMs > 0 ? 'waited' : 'replayed';
+      return report(execution, { type, stored: false, answer: record.answer });
+    }
+    tenure = found;
+    const log = tenure.claim.steps;
+    const steps = log && id && new Steps(execution, id, fingerprint, log);
+    execution.steps = steps;
+
+    // Run the work, and learn whether its writes can be kept.
+    execution.phase = 'running';
+    let ending = await tenure.inTime(job.run(execution));
+    let fate = fateOf(ending, execution, job.storeIf);
+    if (fate === 'commit' && effects) {
+      try {
+        await tenure.inTime(effects.prepare());
+      } catch (error) {
+        if (!job.answerTo || tenure.hasExpired) throw error;
+        effects.undo();
+        ending = { how: 'threw', error, answer: await tenure.inTime(job.answerTo(error)) };
+        fate = fateOf(ending, execution, job.storeIf);
+      }
+    }
+
+    // Store the answer, or let the key go.
+    const { answer, error } = ending;
+    if (fate === 'release' || fate === 'abandon') {
+      execution.phase = 'failed';
+      await tenure.giveUp(fate === 'abandon' || outlivesRefusal(execution, error));
+      return report(execution, { type: 'failed', stored: false, answer, error });
+    }
+    steps?.assertAllPassed();
+    const record = { fingerprint, answer: answer! };
+    execution.phase = fate === 'commit' ? 'committing' : 'failed';
+    await tenure.finish(fate, id ? engine.vault.seal(id, record) : record);
+    if (fate === 'commit') execution.committed();
+    const type = fate === 'commit' ? 'executed' : 'failed';
+    return report(execution, { type, stored: !!id, answer, error });
+  } catch (error) {
+    // Refused, timed out, or not certainly committed: nothing is known to be stored.
+    const type = execution.phase === 'claiming' ? refusalType(error) : 'failed';
+    execution.phase = 'failed';
+    if (tenure) await tenure.giveUp(outlivesRefusal(execution, error));
+    else execution.effects?.discard();
+    return report(execution, { type, stored: false, answer: await job.answerTo?.(error), error });
+  }
+}
+
+function storeIsAway(error: unknown): never {
+  throw asRefusal('The store is unavailable', error);
+}
+
+/** A handler that has not failed has its effects, which a store without transactions keeps. */
+function outlivesRefusal({ handler, origin }: Execution, error: unknown): boolean {
+  if (handler !== 'returned') return handler === 'running';
+  // On a route, an interceptor's own "try again" is the app's word that the handler may run again.
+  return origin.source !== 'http' || error instanceof IdempotencyException;
+}
+
+function report(execution: Execution, result: Result): Result {
+  const { engine, origin, id, startedAt, waitedMs } = execution;
+  const { type, stored, error, answer } = result;
+  // Nest logs no HttpException, and the client is not told the reason for a 5xx.
+  if (error instanceof IdempotencyException && error.getStatus() >= 500) {
+    const isRoutine = type === 'refused' && engine.stopping.aborted;
+    if (!isRoutine) logError(`${origin.operation} ${error.code}`, error);
+  }
+  const { onOutcome } = engine.options;
+  if (!onOutcome) return result;
+  const status = origin.source === 'http' ? answer?.status : undefined;
+  const durationMs = performance.now() - startedAt;
+  const outcome = { type, ...origin, ...id, durationMs, waitedMs, stored, error, status };
+  void leaveScopes(() => contained('onOutcome', () => onOutcome(outcome)));
+  return result;
+}

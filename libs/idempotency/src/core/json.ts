@@ -1,0 +1,47 @@
+/** The part of class-transformer's metadata storage in use here. */
+interface Marks {
+  getStrategy(type: unknown): string;
+  getExcludedProperties(type: unknown, direction: number): string[];
+  getExposedProperties(type: unknown, direction: number): string[];
+}
+
+/** `TransformationType.CLASS_TO_PLAIN` */
+const TO_PLAIN = 1;
+
+/** In a variable, so that neither the compiler nor a bundler insists on this optional package. */
+const STORAGE = 'class-transformer/cjs/storage.js';
+
+let loading: Promise<Marks | undefined> | undefined;
+
+export type Replacer = (name: string, value: unknown) => unknown;
+
+/** A replacer for `JSON.stringify` that drops the fields marked `@Exclude()`, and no others. */
+export async function withoutExcluded(): Promise<Replacer | undefined> {
+  const marks = await (loading ??= import(STORAGE).then(
+    (storage: { defaultMetadataStorage: Marks }) => storage.defaultMetadataStorage,
+    () => undefined,
+  ));
+  return marks && ((_, value) => shownPart(marks, value));
+}
+
+function shownPart(marks: Marks, value: unknown): unknown {
+  if (typeof value !== 'object' || value === null || Array.isArray(value)) return value;
+  const type = value.constructor;
+  if (type === Object || typeof type !== 'function') return value;
+  const excluded = marks.getExcludedProperties(type, TO_PLAIN);
+  const isClosed = marks.getStrategy(type) === 'excludeAll';
+  if (excluded.length === 0 && !isClosed) return value;
+  const exposed = isClosed ? marks.getExposedProperties(type, TO_PLAIN) : undefined;
+  const isShown = (name: string): boolean =>
+    !excluded.includes(name) && (exposed?.includes(name) ?? true);
+  return Object.fromEntries(Object.entries(value).filter(([name]) => isShown(name)));
+}
+
+/** The stored form of a result. `undefined` is no bytes at all. */
+export async function toJson(value: unknown): Promise<Buffer> {
+  return Buffer.from(JSON.stringify(value, await withoutExcluded()) ?? '');
+}
+
+export function fromJson(json: Buffer): unknown {
+  return json.length > 0 ? JSON.parse(json.toString()) : undefined;
+}

@@ -1,0 +1,151 @@
+import { randomUUID } from 'node:crypto';
+import { IdempotencyException, tooLarge } from './exception.js';
+import type { Execution, StepRunner, StepWork } from './execution.js';
+import { isScopeName, MAX_ID_LENGTH, stepKey } from './identity.js';
+import { fromJson, toJson } from './json.js';
+import type { NewRecord, Operation, RecordId, StepLog } from './store.js';
+
+interface Step {
+  name: string;
+  /** JSON. Absent until the step has finished. */
+  result?: Buffer;
+}
+
+/** What a step's result is sealed for, so that it cannot stand in for another's. */
+export function resultPurpose(operationId: string, position: number): string {
+  return `step ${operationId} ${position}`;
+}
+
+/** The steps of one execution: those that have been begun, and how far this attempt has come. */
+export class Steps implements StepRunner {
+  private operation?: Operation;
+  private readonly begun: Step[] = [];
+  private passed = 0;
+  private running?: string;
+  private thrower?: string;
+  /** Stays, so that a handler which catches it still stores nothing. */
+  private mismatch?: IdempotencyException;
+
+  constructor(
+    private readonly execution: Execution,
+    private readonly id: RecordId,
+    private readonly fingerprint: Buffer,
+    private readonly log: StepLog,
+  ) {
+    this.operation = log.begun;
+    if (!log.begun) return;
+    const { vault } = execution.engine;
+    const { operationId, steps } = log.begun;
+    if (!vault.openBytes(id, 'fingerprint', log.begun.fingerprint).equals(fingerprint)) {
+      throw new IdempotencyException('idempotency_key_reused');
+    }
+    // Opened now: inside step(), a handler could take the failure for the step's own.
+    this.begun = steps.map(({ name, result }, position) => ({
+      name,
+      result: result && vault.openBytes(id, resultPurpose(operationId, position), result),
+    }));
+    execution.takeKey();
+  }
+
+  rewind(): void {
+    this.passed = 0;
+    this.thrower = undefined;
+  }
+
+  async run(name: string, work: StepWork<unknown>, recover = work): Promise<unknown> {
+    this.assertMayBegin(name);
+    const { execution } = this;
+    this.running = name;
+    try {
+      await execution.effects?.beforeStep();
+      execution.takeKey();
+      const position = this.passed++;
+      const earlier = this.begun.at(position);
+      if (earlier && earlier.name !== name) {
+        throw this.changed(`began "${earlier.name}" where this one has "${name}"`);
+      }
+      const step = earlier ?? (await this.start(position, name));
+      step.result ??= await this.perform(position, name, earlier ? recover : work);
+      return fromJson(step.result);
+    } catch (error) {
+      this.thrower = name;
+      throw error;
+    } finally {
+      this.running = undefined;
+    }
+  }
+
+  /** Storing an answer ends the operation, and would hide what a skipped step has done. */
+  assertAllPassed(): void {
+    if (this.mismatch) throw this.mismatch;
+    const skipped = this.begun.at(this.passed);
+    if (skipped) throw this.changed(`began "${skipped.name}", and this one ended before it`);
+    if (this.running === undefined) return;
+    const reason = `The handler ended while the step "${this.running}" ran. Await every step.`;
+    throw new IdempotencyException('idempotency_transaction_failed', reason);
+  }
+
+  private assertMayBegin(name: string): void {
+    if (typeof name !== 'string' || !isScopeName(name)) {
+      throw new TypeError(`step() needs a name of 1 to ${MAX_ID_LENGTH} characters.`);
+    }
+    if (this.mismatch) throw this.mismatch;
+    const refuse = (why: string): never => {
+      throw new Error(`The step "${name}" cannot begin: ${why}`);
+    };
+    if (this.execution.phase !== 'running') refuse('its request has ended. Await every step.');
+    if (this.running !== undefined) {
+      refuse(`"${this.running}" is still running. Run steps one after another, and never nested.`);
+    }
+    if (this.thrower !== undefined) {
+      refuse(`"${this.thrower}" threw. Return a decline from it as a value, and branch on that.`);
+    }
+    if (this.begun.some((step, position) => position < this.passed && step.name === name)) {
+      refuse('that name has been used. Give each step its own, as in `refund ${item.id}`.');
+    }
+  }
+
+  private async start(position: number, name: string): Promise<Step> {
+    const { engine, origin } = this.execution;
+    this.operation ??= {
+      operationId: randomUUID(),
+      route: origin.operation,
+      fingerprint: engine.vault.sealBytes(this.id, 'fingerprint', this.fingerprint),
+    };
+    await this.log.start(this.operation, position, name, this.refusal());
+    return (this.begun[position] = { name });
+  }
+
+  private perform(position: number, name: string, work: StepWork<unknown>): Promise<Buffer> {
+    const { engine, effects, limits } = this.execution;
+    const operation = this.operation!;
+    const perform = async (): Promise<Buffer> => {
+      const json = await toJson(await work({ key: stepKey(operation.operationId, name) }));
+      if (json.length > limits.maxResponseBytes) throw tooLarge(limits.maxResponseBytes);
+      const purpose = resultPurpose(operation.operationId, position);
+      await this.log.finish(operation, position, engine.vault.sealBytes(this.id, purpose, json));
+      return json;
+    };
+    return effects ? effects.step(perform) : perform();
+  }
+
+  /** Part of the stored format. Only a route can replay "try again"; the rest match nothing. */
+  private refusal(): NewRecord {
+    const { engine, origin } = this.execution;
+    const isReplayable = origin.source === 'http' && !engine.options.encryption;
+    const problem = new IdempotencyException('idempotency_unavailable').getResponse();
+    return {
+      fingerprint: isReplayable ? this.fingerprint : Buffer.alloc(0),
+      answer: {
+        status: 503,
+        headers: { 'content-type': 'application/problem+json; charset=utf-8', 'retry-after': '1' },
+        body: Buffer.from(JSON.stringify(problem)),
+      },
+    };
+  }
+
+  private changed(how: string): IdempotencyException {
+    const reason = `An earlier attempt ${how}. Restore those steps, or settle it and forget() the key.`;
+    return (this.mismatch = new IdempotencyException('idempotency_steps_changed', reason));
+  }
+}

@@ -1,0 +1,48 @@
+import { ownerOf, stepKey } from './identity.js';
+import { fromJson } from './json.js';
+import type { Vault } from './sealing.js';
+import { resultPurpose } from './steps.js';
+import type { StoredOperation } from './store.js';
+
+export interface UnfinishedStep {
+  name: string;
+  /** What its work was given to send to another system. */
+  key: string;
+  startedAt: Date;
+  /** Absent if the step was begun and may or may not have had its effect. */
+  finishedAt?: Date;
+  result?: unknown;
+}
+
+/** It is also an address for `find()` and `forget()`. */
+export type UnfinishedOperation = (
+  { clientId: string; consumer?: never } | { consumer: string; clientId?: never }
+) & {
+  key: string;
+  /** `Class.method`, or `run`. */
+  route: string;
+  steps: UnfinishedStep[];
+  startedAt: Date;
+  /** When a step last began or finished. */
+  updatedAt: Date;
+  /** From then on a retry is refused, since other systems may have forgotten the steps' keys. */
+  expiresAt: Date;
+};
+
+export function describeOperation(operation: StoredOperation, vault: Vault): UnfinishedOperation {
+  const { id, operationId, route, expiresAt } = operation;
+  const steps = operation.steps.map(({ result, ...step }, position) => ({
+    ...step,
+    key: stepKey(operationId, step.name),
+    ...(result && {
+      result: fromJson(vault.openBytes(id, resultPurpose(operationId, position), result)),
+    }),
+  }));
+  const last = steps.at(-1)!;
+  const times = {
+    startedAt: steps[0].startedAt,
+    updatedAt: last.finishedAt ?? last.startedAt,
+    expiresAt,
+  };
+  return { ...ownerOf(id.clientId), key: id.key, route, steps, ...times };
+}

@@ -1,0 +1,66 @@
+import { IdempotencyException, isRetryable, messageOf, unavailable } from '../core/exception.js';
+
+export interface PgError {
+  code?: string;
+  severity?: string;
+  constraint?: string;
+  message?: string;
+}
+
+export const READ_ONLY = '25006';
+export const LOCK_NOT_AVAILABLE = '55P03';
+/** The `1 / 0` with which a statement of ours stops its packet when a condition does not hold. */
+export const FENCE = '22012';
+
+/**
+ * Serialization failures and deadlocks, lock and statement timeouts, no space, memory or
+ * connections, a lost connection, a shutdown, and the timeouts of an idle transaction.
+ */
+const PASSING = /^(40001|40003|40P01|55P03|57014|53[0-3]..|08[^P]..|57P0.|25P0[34])$/;
+
+/** An error and its causes. A data layer keeps the driver's error under a name of its own. */
+export function* causesOf(error: unknown): Generator<PgError> {
+  for (let depth = 0; typeof error === 'object' && error && depth < 8; depth++) {
+    yield error;
+    const { driverError, cause } = error as { driverError?: unknown; cause?: unknown };
+    error = driverError ?? cause;
+  }
+}
+
+/** The SQLSTATE, if the error is the server's own verdict. */
+export function sqlState(error: unknown): string | undefined {
+  for (const { code, severity } of causesOf(error)) if (severity) return code;
+  return undefined;
+}
+
+/** pg has given up, and the statement may still be running. */
+export function isDriverTimeout(error: unknown): boolean {
+  return messageOf(error) === 'Query read timeout';
+}
+
+/** Whether the same statement could succeed later. */
+export function isPassing(error: unknown): boolean {
+  for (const cause of causesOf(error)) {
+    if (isRetryable(cause) || isDriverTimeout(cause) || cause.severity === 'FATAL') return true;
+    if (cause.severity && PASSING.test(cause.code ?? '')) return true;
+  }
+  return false;
+}
+
+/** What the caller is told when a statement of ours has failed. */
+export function refusalOf(what: string, error: unknown): IdempotencyException {
+  if (error instanceof IdempotencyException) return error;
+  const state = sqlState(error);
+  // Another owner has written first, so a retry gets its answer.
+  const lostRace =
+    state === FENCE || /^idempotency_(keys|steps)_pkey$/.test((error as PgError).constraint ?? '');
+  // Only the server's own verdict proves that nothing was committed.
+  if (!state || state === READ_ONLY || lostRace || isPassing(error))
+    return unavailable(what, error);
+  return transactionFailed(error);
+}
+
+export function transactionFailed(error: unknown): IdempotencyException {
+  if (error instanceof IdempotencyException) return error;
+  return new IdempotencyException('idempotency_transaction_failed', messageOf(error), error);
+}

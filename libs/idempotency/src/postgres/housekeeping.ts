@@ -1,0 +1,94 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { ignore } from '../core/async.js';
+import type { FoundKey, RecordId, StoredOperation, UnfinishedQuery } from '../core/store.js';
+import { readWhole } from './key-table.js';
+import { keyLock } from './lock-id.js';
+import { HELD_LOCKS } from './lock-statements.js';
+import type { Reply } from './packet.js';
+import { readOperations } from './step-table.js';
+import type { Tables } from './tables.js';
+import type { Server } from './transaction.js';
+
+/** Small enough that a request reusing one of the rows waits only milliseconds. */
+const BATCH_SIZE = 1_000;
+
+/** Pruning rests this many times as long as it works, to leave the database to requests. */
+const PRUNE_REST_FACTOR = 4;
+
+/** What the store does outside any request. */
+export class Housekeeping {
+  constructor(
+    private readonly server: Server,
+    protected readonly tables: Tables,
+  ) {}
+
+  async find(id: RecordId): Promise<FoundKey | undefined> {
+    await this.server.locks.flush();
+    // The locks come first: an owner commits before it unlocks.
+    const [held, lookup] = await this.server.pool.sendAlone(
+      HELD_LOCKS,
+      this.tables.keys.lookUpWhole(id),
+    );
+    const found = readWhole(lookup);
+    if (typeof found !== 'string') return { state: 'finished', record: found };
+    if (locksIn(held).has(keyLock(id))) return { state: 'in_flight' };
+    return found === 'unfinished' ? { state: 'unfinished' } : undefined;
+  }
+
+  async forget(id: RecordId): Promise<boolean> {
+    const { keys, steps } = this.tables;
+    await this.server.locks.flush();
+    const orphans = steps ? [steps.deleteOrphans(id.clientId, id.key)] : [];
+    const [{ rowCount }] = await this.server.pool.sendAlone(keys.deleteLive(id), ...orphans);
+    return rowCount > 0;
+  }
+
+  async forgetClient(clientId: string): Promise<number> {
+    const { pool } = this.server;
+    const steps = await this.tables.findSteps();
+    let removed = 0;
+    for (let after = ''; ;) {
+      const [{ rows }] = await pool.sendAlone(
+        this.tables.keys.deleteOfClient(clientId, after, BATCH_SIZE),
+      );
+      for (const [key, isDeleted] of rows as string[][]) {
+        if (isDeleted === 'true' || (await this.forget({ clientId, key }))) removed++;
+        after = key;
+      }
+      if (rows.length < BATCH_SIZE) break;
+    }
+    if (steps) await pool.sendAlone(steps.deleteOrphans(clientId));
+    return removed;
+  }
+
+  async unfinished({ olderThanMs, limit }: Required<UnfinishedQuery>): Promise<StoredOperation[]> {
+    const { pool, locks } = this.server;
+    const steps = await this.tables.requireSteps();
+    await locks.flush();
+    const running = locksIn((await pool.sendAlone(HELD_LOCKS))[0]);
+    const [listed] = await pool.sendAlone(steps.list(olderThanMs, limit + running.size));
+    return readOperations(listed)
+      .filter(({ id }) => !running.has(keyLock(id)))
+      .slice(0, limit);
+  }
+
+  async prune(stop: AbortSignal): Promise<number> {
+    const { pool } = this.server;
+    const { keys, steps } = this.tables;
+    let removed = 0;
+    while (!stop.aborted) {
+      const start = performance.now();
+      const [{ rowCount }] = await pool.sendAlone(keys.pruneBatch(BATCH_SIZE));
+      removed += rowCount;
+      if (rowCount < BATCH_SIZE) break;
+      const restMs = (performance.now() - start) * PRUNE_REST_FACTOR;
+      await sleep(restMs, undefined, { signal: stop }).catch(ignore);
+    }
+    if (steps && !stop.aborted) await pool.sendAlone(steps.deleteOrphans());
+    return removed;
+  }
+}
+
+function locksIn({ rows }: Reply): Set<string | null> {
+  return new Set(rows.map(([lock]) => lock));
+}

@@ -1,0 +1,138 @@
+import type { Writable } from 'node:stream';
+import type { PgClient } from './pg.js';
+
+/** One of ours. It selects only text, which no driver or type parser changes. */
+export type Statement = readonly [text: string, ...values: (string | Buffer)[]];
+
+export type Row = (string | null)[];
+
+export interface Reply {
+  /** The first word of the command tag, which is how an aborted `COMMIT` shows: as `ROLLBACK`. */
+  command: string;
+  rowCount: number;
+  rows: Row[];
+}
+
+/** The app's own statement, as it was handed to pg. */
+export interface AppQuery {
+  query: unknown;
+  values: unknown;
+}
+
+/** Statements of ours and then, perhaps, one of the app's. An error skips the rest. */
+export interface Packet {
+  ours: Statement[];
+  theirs?: AppQuery;
+  /** Filled as they arrive, so that after an error their number tells which statement failed. */
+  replies: Reply[];
+}
+
+interface Wire {
+  stream: Writable;
+  parse(message: { text: string }): void;
+  bind(message: { values: unknown[] }): void;
+  execute(message: object): void;
+  sync(): void;
+}
+
+type Callback = (error: Error | null, result?: unknown) => void;
+
+/** pg's own `Query` class. */
+declare class PgQuery {
+  constructor(text: unknown, values: unknown, callback: Callback);
+  requiresPreparation(): boolean;
+  submit(wire: Wire): Error | null;
+  handleDataRow(message: { fields: Row }): void;
+  handleCommandComplete(message: { text: string }, wire: Wire): void;
+}
+
+type PacketQuery = new (packet: Packet, callback: Callback) => PgQuery;
+
+/** A subclass, since pipeline mode refuses other custom queries and tracing libraries copy them. */
+function packetQueryClass(Query: typeof PgQuery): PacketQuery {
+  return class extends Query {
+    private ourRows: Row[] = [];
+
+    constructor(
+      private readonly packet: Packet,
+      callback: Callback,
+    ) {
+      const { ours, theirs } = packet;
+      super(theirs?.query ?? ours.map(([text]) => text).join('; '), theirs?.values, callback);
+    }
+
+    override requiresPreparation(): boolean {
+      return true;
+    }
+
+    override submit(wire: Wire): Error | null {
+      wire.stream.cork();
+      try {
+        for (const [text, ...values] of this.packet.ours) {
+          wire.parse({ text });
+          wire.bind({ values });
+          wire.execute({});
+        }
+        if (this.packet.theirs) return super.submit(wire);
+        wire.sync();
+        return null;
+      } finally {
+        wire.stream.uncork();
+      }
+    }
+
+    override handleDataRow(message: { fields: Row }): void {
+      if (this.isAtOurs) this.ourRows.push(message.fields);
+      else super.handleDataRow(message);
+    }
+
+    override handleCommandComplete(message: { text: string }, wire: Wire): void {
+      if (!this.isAtOurs) return super.handleCommandComplete(message, wire);
+      const words = message.text.split(' ');
+      const rowCount = Number(words.at(-1)) || 0;
+      this.packet.replies.push({ command: words[0], rowCount, rows: this.ourRows });
+      this.ourRows = [];
+    }
+
+    private get isAtOurs(): boolean {
+      return this.packet.replies.length < this.packet.ours.length;
+    }
+  };
+}
+
+const classes = new WeakMap<object, PacketQuery>();
+
+/** Resolves to the result of the app's statement. It takes one round trip where pg allows that. */
+export function sendPacket(client: PgClient, packet: Packet): Promise<unknown> {
+  const { ours, theirs, replies } = packet;
+  if (theirs && ours.length === 0) return client.query(theirs.query, theirs.values);
+  if (!client.connection) return sendInTurn(client, packet);
+  if (theirs && !isSingle(theirs)) {
+    return sendPacket(client, { ours, replies }).then(() =>
+      client.query(theirs.query, theirs.values),
+    );
+  }
+  const { Query } = client.constructor as unknown as { Query: typeof PgQuery };
+  if (!classes.has(Query)) classes.set(Query, packetQueryClass(Query));
+  return new Promise((resolve, reject) => {
+    const settle: Callback = (error, result) => (error ? reject(error) : resolve(result));
+    void client.query(new (classes.get(Query)!)(packet, settle));
+  });
+}
+
+/** Text with no values may hold several statements, which only the simple protocol takes. */
+function isSingle({ query, values }: AppQuery): boolean {
+  if (typeof query !== 'string' || !(values === undefined || Array.isArray(values))) return false;
+  return !!values?.length || !query.includes(';');
+}
+
+/** pg-native accepts no custom queries, and sends a Buffer as if it were text. */
+async function sendInTurn(client: PgClient, { ours, theirs, replies }: Packet): Promise<unknown> {
+  for (const [text, ...given] of ours) {
+    const values = given.map((each) =>
+      Buffer.isBuffer(each) ? `\\x${each.toString('hex')}` : each,
+    );
+    replies.push((await client.query({ text, values, rowMode: 'array' })) as Reply);
+  }
+  return theirs && client.query(theirs.query, theirs.values);
+}

@@ -1,0 +1,225 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import { Activity } from '../core/async.js';
+import type { Effects } from '../core/effects.js';
+import { logger } from '../core/log.js';
+import { enterScope } from '../core/scope.js';
+import { refusalOf } from './faults.js';
+import type { Frame } from './frame.js';
+import { runOutside } from './outside.js';
+import type { Statement } from './packet.js';
+import { Place, type Placed } from './place.js';
+import { rolledBack } from './stragglers.js';
+import type { Workspace } from './workspace.js';
+
+/** Row locks take a transaction id too. */
+const HAS_WRITTEN: Statement = ['SELECT (pg_current_xact_id_if_assigned() IS NOT NULL)::text'];
+
+/** What a request, a message or an outermost `run()` writes: a workspace, from its root. */
+export class RequestEffects implements Effects, Placed {
+  readonly isNested = false;
+  readonly place: Place;
+  /** The attempts whose handler has not ended. */
+  readonly attempts = new Activity();
+  private running?: Frame;
+  /** The count of writes when the latest attempt threw. */
+  private threwAt = Infinity;
+  private threwOnFault = false;
+  /** After `undo`: whether writes from before the failure are still there, under later ones. */
+  private failure?: 'undone' | 'mixed';
+  private closedIn?: Frame;
+
+  constructor(readonly workspace: Workspace) {
+    this.place = new Place(workspace, workspace.stack.root);
+  }
+
+  get isLost(): boolean {
+    const { transaction, stack } = this.workspace;
+    return !!transaction.lost && !stack.isOver;
+  }
+
+  async attempt<T>(work: () => Promise<T>): Promise<T> {
+    const { workspace } = this;
+    const { stack, statements } = workspace;
+    if (this.running) void workspace.undo(this.running);
+    const opening = stack.inTurn(this.caller(), () => stack.push('attempt'));
+    const frame = opening instanceof Promise ? await opening : opening;
+    if (!frame) throw rolledBack("The request's transaction");
+    [this.running, this.threwAt, this.threwOnFault] = [frame, Infinity, false];
+    stack.runningAttempts++;
+    this.attempts.begin();
+    try {
+      // The handler's end may follow from a statement that ran in another request's transaction.
+      return await enterScope(new Place(workspace, frame), work).finally(() =>
+        workspace.waitForWaker(),
+      );
+    } catch (error) {
+      if (this.running === frame)
+        [this.threwAt, this.threwOnFault] = [statements.writes, statements.endsInFault];
+      void workspace.undo(frame);
+      throw error;
+    } finally {
+      if (this.running === frame) this.running = undefined;
+      stack.runningAttempts--;
+      this.attempts.end();
+    }
+  }
+
+  close(): void {
+    const { stack } = this.workspace;
+    this.closedIn = this.caller();
+    if (stack.state === 'open' && !stack.unsettled(this.closedIn)) stack.state = 'ending';
+  }
+
+  prepare(): Promise<void> {
+    return this.workspace.prepare(this.closedIn ?? this.workspace.stack.root, true);
+  }
+
+  undo(): void {
+    const { workspace } = this;
+    const { stack, statements } = workspace;
+    if (this.failure) return;
+    this.failure = 'undone';
+    if (this.threwAt < Infinity && !statements.defect) {
+      // The handler's writes are undone already, and what follows them is an interceptor's.
+      if (stack.above().every(({ firstWrite }) => firstWrite > this.threwAt)) return;
+      const hasLaterWork = statements.writes > this.threwAt || stack.top !== stack.root;
+      if (hasLaterWork) return void (this.failure = 'mixed');
+    }
+    this.undoAll();
+  }
+
+  discard(): void {
+    this.undoAll();
+    const { workspace } = this;
+    const end = (): Promise<void> => workspace.end('ended');
+    void (workspace.transaction.isBusy ? workspace.transaction.drained().then(end) : end());
+    workspace.stack.end('ended');
+  }
+
+  isTransient(error: unknown): boolean {
+    const { statements } = this.workspace;
+    if (this.isLost || statements.isFault(error)) return true;
+    // With no error, the handler has answered a 5xx by itself.
+    return error === undefined ? statements.endsInFault : this.threwOnFault;
+  }
+
+  onEnd(callback: (committed: boolean) => void): void {
+    const current = Place.current(this.workspace.shared);
+    this.workspace.onEnd(
+      current?.workspace === this.workspace ? current.frame : this.place.frame,
+      callback,
+    );
+  }
+
+  outside<T>(work: () => T | Promise<T>): Promise<T> {
+    return runOutside(this.workspace.shared, work);
+  }
+
+  async beforeStep(): Promise<void> {
+    const { workspace } = this;
+    const { stack, transaction } = workspace;
+    const current = Place.current(workspace.shared);
+    if (current?.workspace !== workspace) {
+      throw new Error('step() cannot be called in outsideTransaction() or afterCommit().');
+    }
+    if (stack.homeOf(current.frame) === 'rolled back')
+      throw rolledBack("The request's transaction");
+    if (stack.above().some(({ kind }) => kind !== 'root' && kind !== 'attempt')) {
+      throw new Error(
+        'step() cannot be called inside or beside an inner transaction, since a step commits by ' +
+          'itself. Open the transaction inside the step.',
+      );
+    }
+    await workspace.prepare(current.frame, false);
+    if (transaction.hasBegun && stack.above().some(({ hasWritten }) => hasWritten)) {
+      const [{ rows }] = await transaction.inQueue(() => transaction.send([HAS_WRITTEN]));
+      if (rows[0][0] === 'true') {
+        throw new Error(
+          'A write or a row lock was made before step(), and every retry would repeat it. ' +
+            'Move it into a step of its own, or after the last step.',
+        );
+      }
+    }
+    if (transaction.isConnected) await this.commitSoFar([], true);
+  }
+
+  async step<T>(work: () => Promise<T>): Promise<T> {
+    const { workspace } = this;
+    const frame = await workspace.open(this.caller(), 'step');
+    if (!frame) throw rolledBack("The request's transaction");
+    try {
+      const result = await enterScope(new Place(workspace, frame), work);
+      frame.announce(true);
+      workspace.stack.resume(workspace.stack.pop(frame, 'released'));
+      return result;
+    } catch (error) {
+      await workspace.undo(frame);
+      throw error;
+    }
+  }
+
+  /** Commits the running step. */
+  async finishStep(statements: Statement[], isSmall: boolean): Promise<void> {
+    const { workspace } = this;
+    const frame = this.caller();
+    await workspace.waitForWaker();
+    await workspace.prepare(frame, false);
+    if (frame.state !== 'open') throw rolledBack('The step');
+    await this.commitSoFar(statements, isSmall);
+  }
+
+  /** The last commit. After a failure it keeps only what interceptors have written since. */
+  async finish(statements: Statement[], isSmall: boolean): Promise<void> {
+    const { workspace } = this;
+    try {
+      if (this.failure) await this.prepareLateWrites(statements.length > 0);
+      if (workspace.stack.isOver) throw rolledBack("The request's transaction");
+      await workspace.commit(statements, isSmall);
+    } catch (error) {
+      await workspace.end('aborted');
+      throw refusalOf('The commit is not certain', error);
+    }
+    void workspace.end('ended');
+  }
+
+  private async prepareLateWrites(isStored: boolean): Promise<void> {
+    const { workspace } = this;
+    // An interceptor's unawaited save() has yet to begin.
+    await nextTurn();
+    const isKept = await workspace.prepare(workspace.stack.root, true).then(
+      () => true,
+      () => false,
+    );
+    if (isKept && (isStored || this.failure !== 'mixed')) return;
+    if (workspace.statements.writes > this.threwAt) {
+      logger.warn(
+        'What an interceptor wrote after a failure was rolled back, since it could not be parted ' +
+          'from earlier writes. Make it in outsideTransaction().',
+      );
+    }
+    this.undoAll();
+  }
+
+  async commitSoFar(statements: Statement[], isSmall: boolean): Promise<void> {
+    const { workspace } = this;
+    try {
+      await workspace.commit(statements, isSmall);
+    } catch (cause) {
+      const error = refusalOf('The commit of a step is not certain', cause);
+      if (error.retryable) workspace.transaction.lose(error);
+      throw error;
+    }
+    for (const frame of workspace.stack.above()) frame.markCommitted();
+  }
+
+  private undoAll(): void {
+    const { workspace } = this;
+    void workspace.undo(workspace.stack.root);
+    workspace.statements.defect = undefined;
+  }
+
+  private caller(): Frame {
+    const current = Place.current(this.workspace.shared);
+    return current?.workspace === this.workspace ? current.frame : this.place.frame;
+  }
+}

@@ -1,0 +1,28 @@
+import type { DataSource } from 'typeorm';
+import type { IsolationLevel } from '../core/store.js';
+import type { Connection, PgPool } from '../postgres/pg.js';
+import { PostgresStore } from '../postgres/postgres.store.js';
+import { joinRequests } from './data-source-join.js';
+
+interface PostgresDriver {
+  master: PgPool;
+  obtainMasterConnection(): Promise<Connection>;
+}
+
+/** Opens the store on the data source's own pool, and makes that data source use its transactions. */
+export async function openStore(dataSource: DataSource): Promise<PostgresStore> {
+  const driver = dataSource.driver as unknown as PostgresDriver;
+  const { schema, isolationLevel } = dataSource.options as {
+    schema?: string;
+    isolationLevel?: IsolationLevel;
+  };
+  const connect = (): Promise<Connection> => driver.obtainMasterConnection();
+  const store = await PostgresStore.connect({
+    pool: driver.master,
+    connect,
+    schema,
+    isolationLevel,
+  });
+  joinRequests(dataSource, store.shared);
+  return store;
+}
