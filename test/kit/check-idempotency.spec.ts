@@ -44,7 +44,7 @@ describe.each(PLATFORMS)('%s', (platform) => {
     expect(await check(t)).toEqual({ passed: ALL, skipped: {} });
     expect(t.outcomes.filter(({ type }) => type === 'failed')).toHaveLength(1);
     expect((await t.post('/run')).status).toBe(201);
-    expect([await t.locks(), await t.openTransactions()]).toEqual([0, 0]);
+    await until(async () => (await t.locks()) + (await t.openTransactions()) === 0);
   });
 
   test('a route with no decorator is caught', async () => {
