@@ -32,8 +32,4 @@ export interface Effects {
   onEnd(callback: (committed: boolean) => void): void;
   /** Runs `work` so that its writes survive a rollback. */
   outside<T>(work: () => T | Promise<T>): Promise<T>;
-  /** Rejects unless a step may begin here, and leaves nothing held. */
-  beforeStep(): Promise<void>;
-  /** Runs a step, whose `StepLog.finish()` is the last thing that `work` awaits. */
-  step<T>(work: () => Promise<T>): Promise<T>;
 }

@@ -57,7 +57,7 @@ export class Steps implements StepRunner {
     const { execution } = this;
     this.running = name;
     try {
-      await execution.effects?.beforeStep();
+      await this.log.prepare?.();
       execution.takeKey();
       const position = this.passed++;
       const earlier = this.begun.at(position);
@@ -117,7 +117,7 @@ export class Steps implements StepRunner {
   }
 
   private perform(position: number, name: string, work: StepWork<unknown>): Promise<Buffer> {
-    const { engine, effects, limits } = this.execution;
+    const { engine, limits } = this.execution;
     const operation = this.operation!;
     const perform = async (): Promise<Buffer> => {
       const json = await toJson(await work({ key: stepKey(operation.operationId, name) }));
@@ -126,7 +126,7 @@ export class Steps implements StepRunner {
       await this.log.finish(operation, position, engine.vault.sealBytes(this.id, purpose, json));
       return json;
     };
-    return effects ? effects.step(perform) : perform();
+    return this.log.run?.(perform) ?? perform();
   }
 
   /** Part of the stored format. Only a route can replay "try again"; the rest match nothing. */

@@ -72,6 +72,10 @@ export interface StoredOperation extends Operation {
 export interface StepLog {
   /** What earlier attempts have begun. */
   readonly begun?: StoredOperation;
+  /** Rejects unless a step may begin here, and leaves nothing held. */
+  prepare?(): Promise<void>;
+  /** Runs a step so that a throw undoes its effects. `finish` is the last thing that `work` awaits. */
+  run?<T>(work: () => Promise<T>): Promise<T>;
   /** `refusal` is what a release without steps is to answer for the unfinished operation. */
   start(operation: Operation, position: number, name: string, refusal: NewRecord): Promise<void>;
   /** Keeps the step's effects and stores its result. Rejects unless both are certain. */

@@ -1,17 +1,10 @@
 import { ignore, within } from '../core/async.js';
-import type {
-  Claim,
-  NewRecord,
-  Operation,
-  RecordId,
-  StepLog,
-  StoredOperation,
-} from '../core/store.js';
+import type { Claim, NewRecord, RecordId, StoredOperation } from '../core/store.js';
 import { SMALL_BYTES } from './key-table.js';
 import type { Hold } from './lock-session.js';
 import type { Statement } from './packet.js';
 import type { RequestEffects } from './request-effects.js';
-import type { StepTable } from './step-table.js';
+import { RequestSteps } from './request-steps.js';
 import type { Tables } from './tables.js';
 
 export interface Won {
@@ -23,26 +16,24 @@ export interface Won {
 }
 
 /** A key that the lock connection holds, and the transactions that run under it. */
-export class RequestClaim implements Claim, StepLog {
-  readonly steps: StepLog = this;
-  readonly begun?: StoredOperation;
+export class RequestClaim implements Claim {
+  readonly steps?: RequestSteps;
   private readonly deadline: number;
-  /** Set once the key may have a marker. */
-  private stepTable?: StepTable;
 
   constructor(
     private readonly effects: RequestEffects,
     private readonly tables: Tables,
     private readonly won: Won,
   ) {
-    this.begun = won.begun;
-    if (won.begun) this.stepTable = tables.steps;
+    const id = won.hold.key?.id;
+    this.steps = id && new RequestSteps(effects.workspace, tables, id, won.ttlMs, won.begun);
     this.deadline = performance.now() + won.hold.timeoutMs;
     effects.workspace.transaction.hold = won.hold;
   }
 
   async commit(record: NewRecord): Promise<void> {
-    const { effects, stepTable } = this;
+    const { effects } = this;
+    const stepTable = this.steps?.table;
     const { shared, transaction } = effects.workspace;
     const { hold } = this.won;
     const id = hold.key?.id;
@@ -80,37 +71,13 @@ export class RequestClaim implements Claim, StepLog {
     void within(remainingMs, attempts.idle()).then(() => this.unlock());
   }
 
-  async start(
-    operation: Operation,
-    position: number,
-    name: string,
-    refusal: NewRecord,
-  ): Promise<void> {
-    const { keys } = this.tables;
-    const steps = (this.stepTable ??= await this.tables.requireSteps());
-    const { id } = this.won.hold.key!;
-    const statements = [steps.start(id, operation, position, name, this.won.ttlMs)];
-    if (position === 0) {
-      // An older release's forget() leaves steps behind.
-      statements.unshift(...this.clearing(id), keys.insertMarker(id, refusal), steps.delete(id));
-    }
-    await this.effects.commitSoFar(statements, true);
-  }
-
-  finish(operation: Operation, position: number, result: Buffer): Promise<void> {
-    const statement = this.stepTable!.finish(this.won.hold.key!.id, operation, position, result);
-    return this.effects.finishStep([statement], result.length <= SMALL_BYTES);
-  }
-
   private recording(id: RecordId, record: NewRecord): Statement[] {
     const { keys } = this.tables;
-    if (this.stepTable)
-      return [...this.clearing(id), keys.replaceMarker(id, record, this.won.ttlMs)];
-    return [...this.clearing(id), keys.insert(id, record, this.won.ttlMs)];
-  }
-
-  private clearing(id: RecordId): Statement[] {
-    return this.won.isExpired ? [this.tables.keys.deleteExpired(id)] : [];
+    const { ttlMs, isExpired } = this.won;
+    const write = this.steps?.table
+      ? keys.replaceMarker(id, record, ttlMs)
+      : keys.insert(id, record, ttlMs);
+    return isExpired ? [keys.deleteExpired(id), write] : [write];
   }
 
   /** Awaited, so that a retry on another instance finds the key free. */

@@ -11,9 +11,6 @@ import { Place, type Placed } from './place.js';
 import { rolledBack } from './stragglers.js';
 import type { Workspace } from './workspace.js';
 
-/** Row locks take a transaction id too. */
-const HAS_WRITTEN: Statement = ['SELECT (pg_current_xact_id_if_assigned() IS NOT NULL)::text'];
-
 /** What a request, a message or an outermost `run()` writes: a workspace, from its root. */
 export class RequestEffects implements Effects, Placed {
   readonly isNested = false;
@@ -115,59 +112,6 @@ export class RequestEffects implements Effects, Placed {
     return runOutside(this.workspace.shared, work);
   }
 
-  async beforeStep(): Promise<void> {
-    const { workspace } = this;
-    const { stack, transaction } = workspace;
-    const current = Place.current(workspace.shared);
-    if (current?.workspace !== workspace) {
-      throw new Error('step() cannot be called in outsideTransaction() or afterCommit().');
-    }
-    if (stack.homeOf(current.frame) === 'rolled back')
-      throw rolledBack("The request's transaction");
-    if (stack.above().some(({ kind }) => kind !== 'root' && kind !== 'attempt')) {
-      throw new Error(
-        'step() cannot be called inside or beside an inner transaction, since a step commits by ' +
-          'itself. Open the transaction inside the step.',
-      );
-    }
-    await workspace.prepare(current.frame, false);
-    if (transaction.hasBegun && stack.above().some(({ hasWritten }) => hasWritten)) {
-      const [{ rows }] = await transaction.inQueue(() => transaction.send([HAS_WRITTEN]));
-      if (rows[0][0] === 'true') {
-        throw new Error(
-          'A write or a row lock was made before step(), and every retry would repeat it. ' +
-            'Move it into a step of its own, or after the last step.',
-        );
-      }
-    }
-    if (transaction.isConnected) await this.commitSoFar([], true);
-  }
-
-  async step<T>(work: () => Promise<T>): Promise<T> {
-    const { workspace } = this;
-    const frame = await workspace.open(this.caller(), 'step');
-    if (!frame) throw rolledBack("The request's transaction");
-    try {
-      const result = await enterScope(new Place(workspace, frame), work);
-      frame.announce(true);
-      workspace.stack.resume(workspace.stack.pop(frame, 'released'));
-      return result;
-    } catch (error) {
-      await workspace.undo(frame);
-      throw error;
-    }
-  }
-
-  /** Commits the running step. */
-  async finishStep(statements: Statement[], isSmall: boolean): Promise<void> {
-    const { workspace } = this;
-    const frame = this.caller();
-    await workspace.waitForWaker();
-    await workspace.prepare(frame, false);
-    if (frame.state !== 'open') throw rolledBack('The step');
-    await this.commitSoFar(statements, isSmall);
-  }
-
   /** The last commit. After a failure it keeps only what interceptors have written since. */
   async finish(statements: Statement[], isSmall: boolean): Promise<void> {
     const { workspace } = this;
@@ -198,18 +142,6 @@ export class RequestEffects implements Effects, Placed {
       );
     }
     this.undoAll();
-  }
-
-  async commitSoFar(statements: Statement[], isSmall: boolean): Promise<void> {
-    const { workspace } = this;
-    try {
-      await workspace.commit(statements, isSmall);
-    } catch (cause) {
-      const error = refusalOf('The commit of a step is not certain', cause);
-      if (error.retryable) workspace.transaction.lose(error);
-      throw error;
-    }
-    for (const frame of workspace.stack.above()) frame.markCommitted();
   }
 
   private undoAll(): void {

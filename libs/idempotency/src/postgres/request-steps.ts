@@ -1,0 +1,117 @@
+import { enterScope } from '../core/scope.js';
+import type { NewRecord, Operation, RecordId, StepLog, StoredOperation } from '../core/store.js';
+import { refusalOf } from './faults.js';
+import type { Frame } from './frame.js';
+import { SMALL_BYTES } from './key-table.js';
+import type { Statement } from './packet.js';
+import { Place } from './place.js';
+import type { StepTable } from './step-table.js';
+import { rolledBack } from './stragglers.js';
+import type { Tables } from './tables.js';
+import type { Workspace } from './workspace.js';
+
+/** Row locks take a transaction id too. */
+const HAS_WRITTEN: Statement = ['SELECT (pg_current_xact_id_if_assigned() IS NOT NULL)::text'];
+
+/** The commits that a request makes before its last: the start and the end of each step. */
+export class RequestSteps implements StepLog {
+  /** Set once the key may have a marker. */
+  table?: StepTable;
+
+  constructor(
+    private readonly workspace: Workspace,
+    private readonly tables: Tables,
+    private readonly id: RecordId,
+    private readonly ttlMs: number,
+    readonly begun?: StoredOperation,
+  ) {
+    if (begun) this.table = tables.steps;
+  }
+
+  async prepare(): Promise<void> {
+    const { workspace } = this;
+    const { stack, transaction } = workspace;
+    const caller = this.caller();
+    if (stack.homeOf(caller) === 'rolled back') throw rolledBack("The request's transaction");
+    if (stack.above().some(({ kind }) => kind !== 'root' && kind !== 'attempt')) {
+      throw new Error(
+        'step() cannot be called inside or beside an inner transaction, since a step commits by ' +
+          'itself. Open the transaction inside the step.',
+      );
+    }
+    await workspace.prepare(caller, false);
+    if (transaction.hasBegun && stack.above().some(({ hasWritten }) => hasWritten)) {
+      const [{ rows }] = await transaction.inQueue(() => transaction.send([HAS_WRITTEN]));
+      if (rows[0][0] === 'true') {
+        throw new Error(
+          'A write or a row lock was made before step(), and every retry would repeat it. ' +
+            'Move it into a step of its own, or after the last step.',
+        );
+      }
+    }
+    if (transaction.isConnected) await this.commit([], true);
+  }
+
+  async start(
+    operation: Operation,
+    position: number,
+    name: string,
+    refusal: NewRecord,
+  ): Promise<void> {
+    const { id, tables } = this;
+    const table = (this.table ??= await tables.requireSteps());
+    const statements = [table.start(id, operation, position, name, this.ttlMs)];
+    if (position === 0) {
+      // An older release's forget() leaves steps behind.
+      statements.unshift(
+        tables.keys.deleteExpired(id),
+        tables.keys.insertMarker(id, refusal),
+        table.delete(id),
+      );
+    }
+    await this.commit(statements, true);
+  }
+
+  async run<T>(work: () => Promise<T>): Promise<T> {
+    const { workspace } = this;
+    const frame = await workspace.open(this.caller(), 'step');
+    if (!frame) throw rolledBack("The request's transaction");
+    try {
+      const result = await enterScope(new Place(workspace, frame), work);
+      frame.announce(true);
+      workspace.stack.resume(workspace.stack.pop(frame, 'released'));
+      return result;
+    } catch (error) {
+      await workspace.undo(frame);
+      throw error;
+    }
+  }
+
+  async finish(operation: Operation, position: number, result: Buffer): Promise<void> {
+    const { workspace } = this;
+    const frame = this.caller();
+    await workspace.waitForWaker();
+    await workspace.prepare(frame, false);
+    if (frame.state !== 'open') throw rolledBack('The step');
+    const statement = this.table!.finish(this.id, operation, position, result);
+    await this.commit([statement], result.length <= SMALL_BYTES);
+  }
+
+  private async commit(statements: Statement[], isSmall: boolean): Promise<void> {
+    const { workspace } = this;
+    try {
+      await workspace.commit(statements, isSmall);
+    } catch (cause) {
+      const error = refusalOf('The commit of a step is not certain', cause);
+      if (error.retryable) workspace.transaction.lose(error);
+      throw error;
+    }
+    for (const frame of workspace.stack.above()) frame.markCommitted();
+  }
+
+  private caller(): Frame {
+    const current = Place.current(this.workspace.shared);
+    if (current?.workspace === this.workspace) return current.frame;
+    throw new Error('step() cannot be called in outsideTransaction() or afterCommit().');
+  }
+}
