@@ -14,9 +14,9 @@ export const FENCE = '22012';
 
 /**
  * Serialization failures and deadlocks, lock and statement timeouts, no space, memory or
- * connections, a lost connection, a shutdown, and the timeouts of an idle transaction.
+ * connections, a lost connection, a shutdown, the timeouts of an idle transaction, and a lost statement.
  */
-const PASSING = /^(40001|40003|40P01|55P03|57014|53[0-3]..|08[^P]..|57P0.|25P0[34])$/;
+const PASSING = /^(40001|40003|40P01|55P03|57014|53[0-3]..|08[^P]..|57P0.|25P0[34]|26000)$/;
 
 /** An error and its causes. A data layer keeps the driver's error under a name of its own. */
 export function* causesOf(error: unknown): Generator<PgError> {

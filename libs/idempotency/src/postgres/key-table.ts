@@ -1,6 +1,7 @@
 import type { AnswerHeaders, NewRecord, RecordId, StoredRecord } from '../core/store.js';
 import { keyLock, PRUNE_LOCK } from './lock-id.js';
 import type { Reply, Row, Statement } from './packet.js';
+import { prepared } from './prepared.js';
 
 /** A larger body travels on a pooled connection, so that it delays no other request's batch. */
 export const SMALL_BYTES = 64 * 1024;
@@ -35,13 +36,13 @@ export class KeyTable {
 
   constructor(readonly table: string) {
     // The LIMIT keeps the planner to one index probe for each key, whatever it knows of the table.
-    this.lookUpSql = `
+    this.lookUpSql = prepared(`
       SELECT (n - 1)::text, ${HEAD},
         CASE WHEN octet_length(body) <= ${SMALL_BYTES} THEN encode(body, 'base64') END
       FROM json_array_elements($1) WITH ORDINALITY AS wanted(id, n),
-        LATERAL (SELECT * FROM ${table} WHERE client_id = id->>0 AND key = id->>1 LIMIT 1) AS found`;
-    this.insertSql = `INSERT INTO ${table} AS stored (${COLUMNS})
-      VALUES ($1, $2, $3, $4, $5, $6, statement_timestamp(), statement_timestamp() + $7::interval)`;
+        LATERAL (SELECT * FROM ${table} WHERE client_id = id->>0 AND key = id->>1 LIMIT 1) AS found`);
+    this.insertSql = prepared(`INSERT INTO ${table} AS stored (${COLUMNS})
+      VALUES ($1, $2, $3, $4, $5, $6, statement_timestamp(), statement_timestamp() + $7::interval)`);
   }
 
   lookUp(ids: (RecordId | undefined)[]): Statement {

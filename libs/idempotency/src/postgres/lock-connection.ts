@@ -5,6 +5,8 @@ import { newToken } from './lock-id.js';
 import { SERVER_TIMEOUT_MARGIN_MS, unlockAllBut } from './lock-statements.js';
 import type { Reply, Statement } from './packet.js';
 import type { PgPool } from './pg.js';
+import { allowPreparing } from './prepared.js';
+import type { Survey } from './survey.js';
 
 /** Well under the shortest idle timeout that we set. A gap can last two beats. */
 const HEARTBEAT_MS = 300;
@@ -42,8 +44,7 @@ export class LockConnection {
 
   constructor(
     appPool: PgPool,
-    /** The app's own `idle_in_transaction_session_timeout`. */
-    private readonly appIdleMs: number,
+    private readonly server: Survey,
     private readonly owner: LockOwner,
   ) {
     const { options } = appPool;
@@ -65,7 +66,7 @@ export class LockConnection {
     const patienceMs = timeoutMs + SERVER_TIMEOUT_MARGIN_MS;
     const lease = (this.lease ??= await this.connect(patienceMs));
     const opening = this.opening();
-    const idleMs = Math.min(patienceMs, this.appIdleMs);
+    const idleMs = Math.min(patienceMs, this.server.idleTimeoutMs);
     const chain: Statement[] = [
       ['COMMIT AND CHAIN'],
       [`SET LOCAL idle_in_transaction_session_timeout = ${idleMs}`],
@@ -126,7 +127,10 @@ export class LockConnection {
       if (!this.wasUsed) this.owner.onHeartbeat();
       this.wasUsed = false;
     };
-    this.heartbeat = setInterval(beat, Math.min(HEARTBEAT_MS, this.appIdleMs / 5)).unref();
+    this.heartbeat = setInterval(
+      beat,
+      Math.min(HEARTBEAT_MS, this.server.idleTimeoutMs / 5),
+    ).unref();
     return [
       ['BEGIN ISOLATION LEVEL READ COMMITTED'],
       ['SELECT pg_advisory_lock($1)::text', this.token],
@@ -140,6 +144,7 @@ export class LockConnection {
       connecting.then((late) => late.release(), ignore);
       throw new Error('The database accepted no connection in time');
     }
+    if (!this.server.isPooled) allowPreparing(client);
     const lease = new Lease(client, (closeBecause) => client.release(closeBecause));
     lease.onLost = () => {
       const { token } = this;

@@ -70,7 +70,7 @@ export class LockSession implements LockOwner, Lender {
     private readonly keys: KeyTable,
   ) {
     this.isPooled = server.isPooled;
-    this.connection = new LockConnection(appPool, server.idleTimeoutMs, this);
+    this.connection = new LockConnection(appPool, server, this);
   }
 
   holds(lock: string): boolean {

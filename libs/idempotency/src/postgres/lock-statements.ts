@@ -1,4 +1,5 @@
 import type { Statement } from './packet.js';
+import { prepared } from './prepared.js';
 
 /** Postgres ends a frozen app's transaction this long after a live app would have. */
 export const SERVER_TIMEOUT_MARGIN_MS = 1_000;
@@ -10,13 +11,22 @@ const ADVISORY = `locktype = 'advisory' AND objsubid = 1 AND granted`;
 // A running key is locked in shared mode, by the lock connection and by its own transaction, so it
 // stays locked while either lives. Whoever wants to run it must first win the exclusive lock.
 
-const TRY_KEYS = `
+// The setting keeps the plan of the lookup that follows right for a table of any size.
+const TRY_KEYS = prepared(`
   SELECT (pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool)::text,
     array_to_string(ARRAY(
       SELECT CASE WHEN is_covered THEN pg_try_advisory_lock_shared(id)
         WHEN NOT pg_try_advisory_lock(id) THEN false
         WHEN pg_advisory_lock_shared(id)::text = '' THEN pg_advisory_unlock(id) END::int
-      FROM unnest($1::bigint[], $2::bool[]) AS wanted(id, is_covered)), '')`;
+      FROM unnest($1::bigint[], $2::bool[]) AS wanted(id, is_covered)), ''),
+    set_config('enable_seqscan', 'off', true)`);
+
+const UNLOCK_KEYS = prepared(
+  'SELECT count(pg_advisory_unlock_shared(id))::text FROM unnest($1::bigint[]) AS id',
+);
+
+const PROVE_HOLD = prepared(`SELECT (1 / CASE WHEN pg_try_advisory_xact_lock_shared($1)
+  THEN (NOT pg_try_advisory_xact_lock_shared($2))::int ELSE 0 END)::text`);
 
 /**
  * Gives whether the server is read-only, and a 1 or a 0 for each lock. A covered key is locked
@@ -31,10 +41,7 @@ export function tryKeys(wanted: { lock: string; isCovered: boolean }[]): Stateme
 }
 
 export function unlockKeys(locks: string[]): Statement {
-  return [
-    'SELECT count(pg_advisory_unlock_shared(id))::text FROM unnest($1::bigint[]) AS id',
-    list(locks),
-  ];
+  return [UNLOCK_KEYS, list(locks)];
 }
 
 /** After an error, only Postgres knows which locks the interrupted statement has taken. */
@@ -54,12 +61,7 @@ export const HELD_LOCKS: Statement = [
 
 /** Locks the key for a transaction, and fails unless the session that claimed it still lives. */
 export function proveHold(lock: string, token: string): Statement {
-  return [
-    `SELECT (1 / CASE WHEN pg_try_advisory_xact_lock_shared($1)
-       THEN (NOT pg_try_advisory_xact_lock_shared($2))::int ELSE 0 END)::text`,
-    lock,
-    token,
-  ];
+  return [PROVE_HOLD, lock, token];
 }
 
 /** A setting in milliseconds, where 0 means none. */
@@ -77,7 +79,9 @@ export const CHECK_CLIENT = tighten('client_connection_check_interval', '1000');
 /** Makes Postgres end the transaction if the app is frozen, cut off or killed. `$1` is the time. */
 export function watchClientSql(checksClient: boolean): string {
   const inMidStatement = checksClient ? CHECK_CLIENT : tighten('statement_timeout', '$1::int');
-  return `SELECT ${tighten('idle_in_transaction_session_timeout', '$1::int')}, ${inMidStatement}`;
+  return prepared(
+    `SELECT ${tighten('idle_in_transaction_session_timeout', '$1::int')}, ${inMidStatement}`,
+  );
 }
 
 function list(values: (string | boolean)[]): string {

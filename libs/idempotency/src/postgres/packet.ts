@@ -1,5 +1,6 @@
 import type { Writable } from 'node:stream';
 import type { PgClient } from './pg.js';
+import { forgetPrepared, nameOf, preparedNames } from './prepared.js';
 
 /** One of ours. It selects only text, which no driver or type parser changes. */
 export type Statement = readonly [text: string, ...values: (string | Buffer)[]];
@@ -29,8 +30,9 @@ export interface Packet {
 
 interface Wire {
   stream: Writable;
-  parse(message: { text: string }): void;
-  bind(message: { values: unknown[] }): void;
+  close(message: { type: 'S'; name: string }): void;
+  parse(message: { name?: string; text: string }): void;
+  bind(message: { statement?: string; values: unknown[] }): void;
   execute(message: object): void;
   sync(): void;
 }
@@ -46,7 +48,11 @@ declare class PgQuery {
   handleCommandComplete(message: { text: string }, wire: Wire): void;
 }
 
-type PacketQuery = new (packet: Packet, callback: Callback) => PgQuery;
+type PacketQuery = new (
+  packet: Packet,
+  prepared: Set<string> | undefined,
+  callback: Callback,
+) => PgQuery;
 
 /** A subclass, since pipeline mode refuses other custom queries and tracing libraries copy them. */
 function packetQueryClass(Query: typeof PgQuery): PacketQuery {
@@ -55,6 +61,7 @@ function packetQueryClass(Query: typeof PgQuery): PacketQuery {
 
     constructor(
       private readonly packet: Packet,
+      private readonly prepared: Set<string> | undefined,
       callback: Callback,
     ) {
       const { ours, theirs } = packet;
@@ -69,8 +76,14 @@ function packetQueryClass(Query: typeof PgQuery): PacketQuery {
       wire.stream.cork();
       try {
         for (const [text, ...values] of this.packet.ours) {
-          wire.parse({ text });
-          wire.bind({ values });
+          const name = this.prepared && nameOf(text);
+          if (!name) wire.parse({ text });
+          else if (!this.prepared.has(name)) {
+            wire.close({ type: 'S', name });
+            wire.parse({ name, text });
+            this.prepared.add(name);
+          }
+          wire.bind({ statement: name, values });
           wire.execute({});
         }
         if (this.packet.theirs) return super.submit(wire);
@@ -115,8 +128,13 @@ export function sendPacket(client: PgClient, packet: Packet): Promise<unknown> {
   const { Query } = client.constructor as unknown as { Query: typeof PgQuery };
   if (!classes.has(Query)) classes.set(Query, packetQueryClass(Query));
   return new Promise((resolve, reject) => {
-    const settle: Callback = (error, result) => (error ? reject(error) : resolve(result));
-    void client.query(new (classes.get(Query)!)(packet, settle));
+    const prepared = preparedNames(client);
+    const settle: Callback = (error, result) => {
+      if (!error) return resolve(result);
+      if (replies.length < ours.length) forgetPrepared(client, error);
+      reject(error);
+    };
+    void client.query(new (classes.get(Query)!)(packet, prepared, settle));
   });
 }
 

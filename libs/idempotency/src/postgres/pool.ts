@@ -4,6 +4,7 @@ import type { IsolationLevel } from '../core/store.js';
 import { Lease } from './lease.js';
 import type { Reply, Statement } from './packet.js';
 import type { Database } from './pg.js';
+import { allowPreparing } from './prepared.js';
 
 /** With no connection for this long, and none of ours to come back, the lock connection is lent. */
 const STARVED_AFTER_MS = 500;
@@ -49,6 +50,7 @@ export class Pool {
     else if (!wish.isSecond) await this.waitForPermit(wish.clientId, patienceMs);
     try {
       const lease = await this.connectOrBorrow(wish, lender, deadline);
+      if (!lender.isPooled) allowPreparing(lease.client);
       this.working++;
       lease.onReturn = () => {
         this.working--;

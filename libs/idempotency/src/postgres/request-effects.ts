@@ -31,7 +31,7 @@ export class RequestEffects implements Effects, Placed {
 
   get isLost(): boolean {
     const { transaction, stack } = this.workspace;
-    return !!transaction.lost && !stack.isOver;
+    return !stack.isOver && !!transaction.lost;
   }
 
   async attempt<T>(work: () => Promise<T>): Promise<T> {
@@ -86,11 +86,11 @@ export class RequestEffects implements Effects, Placed {
   }
 
   discard(): void {
-    this.undoAll();
     const { workspace } = this;
-    const end = (): Promise<void> => workspace.end('ended');
-    void (workspace.transaction.isBusy ? workspace.transaction.drained().then(end) : end());
+    // Only an upload's interceptors can have written before the claim.
+    if (workspace.transaction.isConnected || workspace.transaction.isBusy) this.undoAll();
     workspace.stack.end('ended');
+    void workspace.transaction.drained().then(() => workspace.end('ended'));
   }
 
   isTransient(error: unknown): boolean {

@@ -6,6 +6,7 @@ import { createTableSql, quoted, tableName, type TableShape } from './migration.
 import type { Statement } from './packet.js';
 import type { Database } from './pg.js';
 import type { Pool } from './pool.js';
+import { prepared } from './prepared.js';
 
 /** From weakest to strongest. */
 const DURABILITY = `'{off,local,remote_write,on,remote_apply}'::text[]`;
@@ -39,9 +40,9 @@ export async function survey(pool: Pool, database: Database): Promise<Survey> {
     role,
     watchClientSql: watchClientSql(checksClient),
     beforeCommit: [
-      `SELECT set_config('role', $1, true),
+      prepared(`SELECT set_config('role', $1, true),
          CASE WHEN array_position(${DURABILITY}, current_setting('synchronous_commit'))
-           < array_position(${DURABILITY}, $2) THEN set_config('synchronous_commit', $2, true) END`,
+           < array_position(${DURABILITY}, $2) THEN set_config('synchronous_commit', $2, true) END`),
       role,
       durability,
     ],

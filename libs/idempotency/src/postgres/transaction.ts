@@ -7,6 +7,7 @@ import type { Hold, LockSession } from './lock-session.js';
 import { proveHold, SERVER_TIMEOUT_MARGIN_MS } from './lock-statements.js';
 import type { AppQuery, Packet, Reply, Statement } from './packet.js';
 import type { Pool } from './pool.js';
+import { STATEMENT_IS_GONE } from './prepared.js';
 import { rolledBack } from './stragglers.js';
 import type { Survey } from './survey.js';
 
@@ -31,11 +32,11 @@ export interface TransactionTerms {
  * the end. The next statement begins anew. All use of it goes through `inQueue`.
  */
 export class Transaction {
-  /** It is unknown what the server did, so nothing more may be committed. */
-  lost?: Error;
   hold?: Hold;
   /** The connection holds a setting or a lock, so it is kept until `end` and then closed. */
   hasSessionState = false;
+  private failure?: Error;
+  private hasEnded = false;
   private lease?: Lease;
   private isOpen = false;
   private owed: Statement[] = [];
@@ -49,6 +50,12 @@ export class Transaction {
     /** Sent after each `BEGIN`. */
     private readonly settings: () => Statement[],
   ) {}
+
+  /** Why nothing more may be committed, as when it is unknown what the server did. */
+  get lost(): Error | undefined {
+    if (this.hasEnded) this.failure ??= rolledBack("The request's transaction");
+    return this.failure;
+  }
 
   get hasBegun(): boolean {
     return this.isOpen;
@@ -152,20 +159,21 @@ export class Transaction {
 
   /** Gives up for good. A statement that is still running is stopped by closing its connection. */
   async end(): Promise<void> {
-    this.lost ??= rolledBack("The request's transaction");
-    if (this.isBusy || this.hasSessionState) this.detach()?.destroy(this.lost);
+    this.hasEnded = true;
+    if (!this.lease) return;
+    if (this.isBusy || this.hasSessionState) this.detach()!.destroy(this.lost!);
     else await this.rollBack();
   }
 
   lose(error: Error): void {
-    this.lost ??= error;
+    this.failure ??= error;
     this.detach()?.destroy(error);
   }
 
   private async exchange(
     statements: Statement[],
     theirs?: AppQuery,
-    mayReclaim = true,
+    mayRetry = true,
   ): Promise<Packet & { result: unknown }> {
     if (!this.lease || this.lost) await this.connect();
     const [lease, hold, owed] = [this.lease!, this.hold, this.owed];
@@ -187,9 +195,10 @@ export class Transaction {
     } catch (error) {
       const [state, failedAt] = [sqlState(error), packet.replies.length];
       if (this.lease !== lease || !state || failedAt >= prefixLength) throw error;
-      if (state === FENCE && failedAt === proofAt && !wasOpen && mayReclaim) {
+      const isUnproven = state === FENCE && failedAt === proofAt;
+      if ((isUnproven || state === STATEMENT_IS_GONE) && !wasOpen && mayRetry) {
         await this.rollBack();
-        await this.server.locks.reclaim(hold!, proven!).catch(ignore);
+        if (isUnproven) await this.server.locks.reclaim(hold!, proven!).catch(ignore);
         this.owed = owed;
         return await this.exchange(statements, theirs, false);
       }
