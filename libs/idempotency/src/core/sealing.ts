@@ -79,18 +79,18 @@ export class Vault {
   }
 
   private decrypt(id: RecordId, purpose: string, sealed: Buffer): Buffer {
-    if (this.keys.length === 0) throw cannotOpen('this instance has no "encryption" option');
+    if (this.keys.length === 0) throw cannotOpen(id, 'this instance has no "encryption" option');
     const tagStart = sealed.length - TAG_BYTES;
-    if (tagStart < TEXT_START) throw cannotOpen('it is cut short');
+    if (tagStart < TEXT_START) throw cannotOpen(id, 'it is cut short');
     const key = this.keys.find(({ label }) => label.compare(sealed, 0, NONCE_START) === 0);
-    if (!key) throw cannotOpen('the key that sealed it is not in encryption.keys');
+    if (!key) throw cannotOpen(id, 'the key that sealed it is not in encryption.keys');
     const decipher = createDecipheriv(CIPHER, key.secret, sealed.subarray(NONCE_START, TEXT_START));
     decipher.setAAD(binding(id, purpose)).setAuthTag(sealed.subarray(tagStart));
     const clear = decipher.update(sealed.subarray(TEXT_START, tagStart));
     try {
       decipher.final();
     } catch {
-      throw cannotOpen('it was changed, or copied from another record');
+      throw cannotOpen(id, 'it was changed, or copied from another record');
     }
     return clear;
   }
@@ -100,8 +100,8 @@ function binding({ clientId, key }: RecordId, purpose: string): Buffer {
   return Buffer.from(JSON.stringify([clientId, key, purpose]));
 }
 
-function cannotOpen(why: string): IdempotencyException {
-  const reason = `A sealed record cannot be opened: ${why}.`;
+function cannotOpen({ clientId, key }: RecordId, why: string): IdempotencyException {
+  const reason = `The sealed record '${key}' of '${clientId}' cannot be opened: ${why}.`;
   return new IdempotencyException('idempotency_unavailable', reason);
 }
 

@@ -1,3 +1,4 @@
+import { SEALED_FINGERPRINT } from '../core/sealing.js';
 import type { AnswerHeaders, NewRecord, RecordId } from '../core/store.js';
 
 /** Percent-encoded, so that no part can hold the separator or a cluster hash tag. */
@@ -6,7 +7,8 @@ export function redisKey(prefix: string, { clientId, key }: RecordId): string {
 }
 
 interface Head {
-  fingerprint: string;
+  /** Absent if sealed: a version without sealing then answers 503, where a mismatch is a final 422. */
+  fingerprint?: string;
   status: number;
   headers: AnswerHeaders;
 }
@@ -16,7 +18,8 @@ export function encodeRecord({
   fingerprint,
   answer: { status, headers, body },
 }: NewRecord): Buffer {
-  const head: Head = { fingerprint: fingerprint.toString('hex'), status, headers };
+  const hex = fingerprint.equals(SEALED_FINGERPRINT) ? undefined : fingerprint.toString('hex');
+  const head: Head = { fingerprint: hex, status, headers };
   return Buffer.concat([Buffer.from(`${JSON.stringify(head)}\n`), body]);
 }
 
@@ -26,7 +29,7 @@ export function decodeRecord(value: Buffer): NewRecord & { createdAt: Date } {
   if (!line) throw new Error('A Redis key under this prefix holds something other than a record');
   const { fingerprint, status, headers } = JSON.parse(line[2]) as Head;
   return {
-    fingerprint: Buffer.from(fingerprint, 'hex'),
+    fingerprint: fingerprint === undefined ? SEALED_FINGERPRINT : Buffer.from(fingerprint, 'hex'),
     answer: { status, headers, body: value.subarray(lineEnd + 1) },
     createdAt: new Date(Number(line[1])),
   };
