@@ -32,6 +32,7 @@ export class Execution {
   private handlerState: 'pending' | 'running' | 'returned' | 'threw' = 'pending';
   private attempts = 0;
   private hasTakenKey = false;
+  private derivedNames?: Set<string>;
   private callbacks?: (() => void)[];
 
   constructor(
@@ -64,6 +65,7 @@ export class Execution {
   /** One try of the pipes and the handler. An interceptor may make several. */
   attempt<T>(work: () => Promise<T>): Promise<T> {
     this.attempts++;
+    this.derivedNames = undefined;
     if (this.handlerState === 'running') this.handlerState = 'threw';
     this.steps?.rewind();
     return this.run(() => this.effects?.attempt(work) ?? work());
@@ -97,6 +99,14 @@ export class Execution {
 
   deriveKey(name: string): string | undefined {
     if (!this.id) return undefined;
+    if (this.derivedNames?.has(name) && this.mayBeAnotherRequestsTask()) {
+      throw new IdempotencyException(
+        'idempotency_unavailable',
+        `deriveKey(${JSON.stringify(name)}) was called again from a callback, which a shared queue ` +
+          'may be running for another request. Call it once, before the task is queued.',
+      );
+    }
+    (this.derivedNames ??= new Set()).add(name);
     this.takeKey();
     return derivedKey(this.id, name);
   }
@@ -122,5 +132,22 @@ export class Execution {
   committed(): void {
     this.phase = 'committed';
     for (const start of this.callbacks ?? []) start();
+  }
+
+  /**
+   * Some queues start a task in the async context of the task before it. The context cannot tell
+   * whose code that is, but V8's async stack shows whether a handler is awaiting it directly.
+   */
+  private mayBeAnotherRequestsTask(): boolean {
+    const isAfterCommit = nearestScope((scope) =>
+      scope === this ? false : scope === DETACHED || undefined,
+    );
+    const others = this.engine.inFlight.total - (this.phase === 'running' ? 1 : 0);
+    if (isAfterCommit || others < 1) return false;
+    const { stackTraceLimit } = Error;
+    Error.stackTraceLimit = Infinity;
+    const { stack = '' } = new Error();
+    Error.stackTraceLimit = stackTraceLimit;
+    return !stack.includes('.asHandler ');
   }
 }

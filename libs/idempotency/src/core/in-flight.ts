@@ -1,6 +1,6 @@
 /** Counts the keys that run on this instance. The last tenth is kept for clients that have none. */
 export class InFlight {
-  private total = 0;
+  total = 0;
   private readonly byClient = new Map<string | undefined, number>();
 
   constructor(readonly max = 1_000) {}

@@ -30,7 +30,9 @@ function createEngine(options: IdempotencyModuleOptions, modules: ModulesContain
   const { store, dataSource } = options;
   return new Engine(async () => {
     await store?.open?.();
-    return store ?? openStore(findDataSource(modules, dataSource));
+    const providers = [...modules.values()].flatMap((module) => [...module.providers.values()]);
+    const instances = providers.map(({ instance }): unknown => instance);
+    return store ?? openStore(findDataSource(modules, dataSource), instances);
   }, options);
 }
 

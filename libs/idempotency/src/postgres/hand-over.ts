@@ -1,14 +1,15 @@
 import { LATE, within } from '../core/async.js';
 import { IdempotencyException } from '../core/exception.js';
+import type { Frame } from './frame.js';
 
+/** The woken request may hold a lock that its waker needs, and nothing would see that deadlock. */
 const PATIENCE_MS = 5_000;
 
 /** A transaction that has uncommitted writes. */
 export interface Waker {
   /** The same for all the transactions of one request. */
   readonly request: object;
-  /** Resolves to whether what it has written so far was committed. */
-  fate(): Promise<boolean>;
+  onEnd(frame: Frame, listener: (committed: boolean) => void): void;
 }
 
 /**
@@ -17,21 +18,23 @@ export interface Waker {
  * statement was answered has been woken by that one, and may depend on what it wrote.
  */
 export class HandOver {
-  private waker?: Waker;
-  private readonly clear = (): void => (this.waker = undefined);
+  private answered?: { waker: Waker; frame: Frame };
+  private readonly clear = (): void => (this.answered = undefined);
 
   /** Called from a promise, so the tick comes after all the promises that follow from it. */
-  noteAnswer(waker: Waker): void {
-    if (!this.waker) process.nextTick(this.clear);
-    this.waker = waker;
+  noteAnswer(waker: Waker, frame: Frame): void {
+    if (!this.answered) process.nextTick(this.clear);
+    this.answered = { waker, frame };
   }
 
   /** Returns nothing if `request` depends on no other. Rejects if that one's work is not kept. */
-  wait(request: object): Promise<void> | undefined {
-    if (!this.waker || this.waker.request === request) return undefined;
-    return within(PATIENCE_MS, this.waker.fate()).then((fate) => {
+  wait(request: object, patienceMs = PATIENCE_MS): Promise<void> | undefined {
+    if (!this.answered || this.answered.waker.request === request) return undefined;
+    const { waker, frame } = this.answered;
+    const ending = new Promise<boolean>((resolve) => waker.onEnd(frame, resolve));
+    return within(patienceMs, ending).then((fate) => {
       if (fate === true) return;
-      const what = fate === LATE ? `was not committed within ${PATIENCE_MS} ms` : 'was rolled back';
+      const what = fate === LATE ? `was not committed within ${patienceMs} ms` : 'was rolled back';
       const reason = `A shared lock or queue woke this request after another's work, which ${what}.`;
       throw new IdempotencyException('idempotency_unavailable', reason);
     });

@@ -1,3 +1,4 @@
+import type { Frame } from './frame.js';
 import {
   effectsOfBody,
   effectsOfStatement,
@@ -81,18 +82,15 @@ interface InnerTransaction {
 /**
  * An inner transaction is only a savepoint, so Postgres ends nothing with it. This ends what a real
  * transaction would have, and remembers the settings that the request's other transactions need.
- * A `level` stands for an outermost inner transaction; undefined means outside any.
  */
 export class LocalState {
   /** The connection holds something that the next request must not inherit. */
   changedSession = false;
-  private readonly levels = new Map<object, InnerTransaction>();
-  private readonly settings = new Map<string, string>();
-  private hasUnnamedSetting = false;
-  private pending = {
-    settings: new Map<string, string>(),
-    tables: undefined as string[] | undefined,
-  };
+  private readonly levels = new Map<Frame, InnerTransaction>();
+  /** The settings that outlast inner transactions, in order. A computed name is undefined. */
+  private readonly lasting: { name?: string; value: string; frame: Frame }[] = [];
+  /** What `before()` found. */
+  private pending!: { settings: Map<string, string>; tables?: string[]; hasUnnamed: boolean };
 
   constructor(
     private readonly session: TextSession,
@@ -105,7 +103,8 @@ export class LocalState {
   }
 
   /** Throws to refuse the statement. */
-  async before(sql: string, values: readonly unknown[] | undefined, level?: object): Promise<void> {
+  async before(sql: string, values: readonly unknown[] | undefined, frame: Frame): Promise<void> {
+    const { level } = frame;
     const all = await this.catalog.follow(effectsOfStatement(sql, values), this.session);
     const tables = all.flatMap((effects) => effects.temporaryTables);
     const settings = all.flatMap((effects) => effects.settings).flatMap((each) => this.widen(each));
@@ -121,7 +120,6 @@ export class LocalState {
       for (const setting of settings) this.admit(setting, this.inner(level));
       if (all.some((effects) => effects.setsConstraints)) this.inner(level).setsConstraints = true;
     }
-    this.hasUnnamedSetting ||= settings.some(({ name }) => !name);
     this.changedSession ||=
       tables.includes('preserve') ||
       settings.some(({ lifetime }) => lifetime !== 'local') ||
@@ -131,21 +129,21 @@ export class LocalState {
     this.pending = {
       settings: await this.read(settings.flatMap(({ name }) => name ?? [])),
       tables: dropsTables ? await this.column(TEMPORARY_TABLES) : undefined,
+      hasUnnamed: settings.some(({ name }) => !name),
     };
   }
 
   /** Follows `before()` once the statement has succeeded. */
-  async after(
-    _sql: string,
-    _values: readonly unknown[] | undefined,
-    level?: object,
-  ): Promise<void> {
-    const { settings, tables } = this.pending;
+  async after(frame: Frame): Promise<void> {
+    const { level } = frame;
+    const { settings, tables, hasUnnamed } = this.pending;
+    if (hasUnnamed) this.lasting.push({ value: '', frame });
     for (const [name, value] of await this.read([...settings.keys()])) {
       const earlier = settings.get(name)!;
       if (value === earlier) continue;
-      if (!level) this.settings.set(name, value);
-      else if (this.inner(level).lifetimes.get(name) === 'local') {
+      if (!level || this.inner(level).lifetimes.get(name) === 'session') {
+        this.lasting.push({ name, value, frame });
+      } else {
         this.atEnd(level, name, 'SELECT set_config($1, $2, true)', [name, earlier]);
       }
     }
@@ -156,46 +154,47 @@ export class LocalState {
     }
   }
 
-  has(level: object): boolean {
+  has(level: Frame): boolean {
     return this.levels.has(level);
   }
 
   /** Call just before the release. Like `COMMIT`, it throws if a deferred constraint is violated. */
-  async end(level: object): Promise<void> {
-    const { lifetimes, undo, setsConstraints } = this.inner(level);
+  async end(level: Frame): Promise<void> {
+    const { undo, setsConstraints } = this.inner(level);
     if (setsConstraints) {
       await this.session.query('SET CONSTRAINTS ALL IMMEDIATE');
       const deferred = await this.column(INITIALLY_DEFERRED);
       if (deferred.length) await this.session.query(`SET CONSTRAINTS ${deferred.join()} DEFERRED`);
     }
     for (const step of [...undo.values()].reverse()) await step();
-    const lasting = [...lifetimes.keys()].filter((name) => lifetimes.get(name) === 'session');
-    for (const [name, value] of await this.read(lasting)) {
-      if (value !== '' || this.settings.has(name)) this.settings.set(name, value);
-    }
     this.discard(level);
   }
 
   /** Call after the rollback, with which Postgres has put everything back. */
-  discard(level: object): void {
+  discard(level: Frame): void {
     this.levels.delete(level);
   }
 
   /** For `set_config(name, value, true)`. The role is last, as it may not be allowed the others. */
   carried(): [name: string, value: string][] {
-    if (this.hasUnnamedSetting) {
-      throw new Error(
-        'This request made a setting whose name is computed in SQL, so step() and ' +
-          'outsideTransaction() cannot repeat it. Give set_config() the name as a literal or a parameter.',
-      );
+    const settings = new Map<string, string>();
+    for (const { name, value, frame } of this.lasting) {
+      if (!stillHolds(frame)) continue;
+      if (!name) {
+        throw new Error(
+          'This request made a setting whose name is computed in SQL, so step() and ' +
+            'outsideTransaction() cannot repeat it. Give set_config() the name as a literal or a parameter.',
+        );
+      }
+      settings.set(name, value);
     }
     const rank = (name: string): number => ['session_authorization', 'role'].indexOf(name);
-    return [...this.settings].sort(([a], [b]) => rank(a) - rank(b));
+    return [...settings].sort(([a], [b]) => rank(a) - rank(b));
   }
 
   /** Some settings change others. */
   private widen(setting: SqlEffects['settings'][number]): SqlEffects['settings'] {
-    const others = setting.name === 'all' ? [...this.settings.keys()] : [];
+    const others = setting.name === 'all' ? this.lasting.flatMap(({ name }) => name ?? []) : [];
     if (setting.name === 'session_authorization') others.push('role');
     return [...others.map((name) => ({ ...setting, name })), setting];
   }
@@ -212,14 +211,14 @@ export class LocalState {
     inner.lifetimes.set(name, lifetime);
   }
 
-  private inner(level: object): InnerTransaction {
+  private inner(level: Frame): InnerTransaction {
     let inner = this.levels.get(level);
     inner ??= { lifetimes: new Map(), undo: new Map(), setsConstraints: false };
     this.levels.set(level, inner);
     return inner;
   }
 
-  private atEnd(level: object, subject: string, sql: string, values?: string[]): void {
+  private atEnd(level: Frame, subject: string, sql: string, values?: string[]): void {
     const { undo } = this.inner(level);
     if (!undo.has(subject)) undo.set(subject, () => this.session.query(sql, values));
   }
@@ -237,4 +236,13 @@ export class LocalState {
   private async column(sql: string): Promise<string[]> {
     return (await this.session.query(sql)).map((row) => row[0]!);
   }
+}
+
+/**
+ * A step's settings end with it, since a retry skips the step. Those of the root outlast its
+ * rollback, after which interceptors may still write for their tenant.
+ */
+function stillHolds({ parent, state, kind }: Frame): boolean {
+  if (!parent) return true;
+  return (state === 'open' || (state === 'released' && kind !== 'step')) && stillHolds(parent);
 }

@@ -9,14 +9,16 @@ import { OUTSIDE_LOCK_TIMEOUT_MS, type Shared, Workspace } from './workspace.js'
  * behind PgBouncer. It commits even if `work` throws, as plain statements on the pool would have.
  */
 export async function runOutside<T>(shared: Shared, work: () => T | Promise<T>): Promise<T> {
-  const request = Place.current(shared)?.workspace;
-  if (!request || request.inside) return work();
+  const place = Place.current(shared);
+  // Code that is outside already needs a further transaction only to leave an inner one.
+  if (!place || (place.workspace.inside && !place.frame.level)) return work();
+  const request = place.workspace;
   const { isConnected, isBusy, terms } = request.transaction;
   if (isConnected && shared.pool.size < 2) {
     throw new Error('outsideTransaction() needs a poolSize of at least 2.');
   }
   const { isolationLevel } = shared.survey;
-  const isSecond = isConnected || isBusy;
+  const isSecond = isConnected || isBusy || terms.isSecond;
   const workspace = new Workspace(shared, { ...terms, isolationLevel, isSecond }, request);
   const { root } = workspace.stack;
   const timer = setTimeout(() => void workspace.end('aborted'), terms.timeoutMs);

@@ -47,7 +47,7 @@ export class RequestEffects implements Effects, Placed {
     try {
       // The handler's end may follow from a statement that ran in another request's transaction.
       return await enterScope(new Place(workspace, frame), work).finally(() =>
-        workspace.waitForWaker(),
+        workspace.waitForWaker(true),
       );
     } catch (error) {
       if (this.running === frame)

@@ -136,11 +136,10 @@ export class StatementRunner {
     const { local, transaction } = this;
     const { sql, own, query } = statement;
     const values = (statement.values ?? (query as { values?: unknown }).values) as unknown[];
-    const level = (own ?? top).level;
-    await local.before(sql, values, level);
+    await local.before(sql, values, own ?? top);
     transaction.hasSessionState = local.changedSession;
     const result = await transaction.run(statement);
-    await local.after(sql, values, level);
+    await local.after(own ?? top);
     return result;
   }
 

@@ -32,6 +32,7 @@ export class Workspace implements Waker {
   readonly request: object;
   /** The `run()` calls that hold a lock in it. */
   nestedRuns = 0;
+  private readonly inherited: Statement[];
 
   constructor(
     readonly shared: Shared,
@@ -42,7 +43,8 @@ export class Workspace implements Waker {
     this.transaction = new Transaction(shared, terms, () => this.settings());
     this.stack = new FrameStack(terms.timeoutMs);
     this.statements = new StatementRunner(this.transaction, shared.catalog);
-    this.request = inside ?? this;
+    this.request = inside?.request ?? this;
+    this.inherited = inside ? [...inside.settings(), LIMIT_LOCK_WAITS] : [];
   }
 
   /** Resolves to pg's result, or to nothing if the statement belongs on the pool. */
@@ -209,14 +211,12 @@ export class Workspace implements Waker {
     else home.onEnd(listener);
   }
 
-  fate(): Promise<boolean> {
-    const { top } = this.stack;
-    return new Promise((resolve) => this.onEnd(top, resolve));
-  }
-
-  waitForWaker(): Promise<void> | undefined {
+  waitForWaker(isHandlerOver = false): Promise<void> | undefined {
     if (this.stack.isOver) return undefined;
-    return this.shared.handOver.wait(this.request)?.catch((error: Error) => {
+    // Holding no lock, it can wait. Giving up would repeat a write that its waker then commits.
+    const holdsNothing = isHandlerOver && this.statements.writes === 0;
+    const patienceMs = holdsNothing ? this.transaction.terms.timeoutMs : undefined;
+    return this.shared.handOver.wait(this.request, patienceMs)?.catch((error: Error) => {
       throw this.statements.condemn(error);
     });
   }
@@ -225,13 +225,13 @@ export class Workspace implements Waker {
   private settings(): Statement[] {
     const own = this.statements.local.carried();
     const statements = own.map((pair): Statement => ['SELECT set_config($1, $2, true)', ...pair]);
-    return this.inside ? [...this.inside.settings(), LIMIT_LOCK_WAITS, ...statements] : statements;
+    return [...this.inherited, ...statements];
   }
 
   private noteAnswer(): void {
     if (this.stack.isOver) return;
     for (let frame: Frame | undefined = this.stack.top; frame; frame = frame.parent) {
-      if (frame.hasWritten) return this.shared.handOver.noteAnswer(this);
+      if (frame.hasWritten) return this.shared.handOver.noteAnswer(this, this.stack.top);
     }
   }
 

@@ -3,6 +3,8 @@ import type { IsolationLevel } from '../core/store.js';
 import type { Connection, PgPool } from '../postgres/pg.js';
 import { PostgresStore } from '../postgres/postgres.store.js';
 import { joinRequests } from './data-source-join.js';
+import { joinNestjsCls } from './nestjs-cls.js';
+import { joinTypeormTransactional } from './typeorm-transactional.js';
 
 interface PostgresDriver {
   master: PgPool;
@@ -10,7 +12,10 @@ interface PostgresDriver {
 }
 
 /** Opens the store on the data source's own pool, and makes that data source use its transactions. */
-export async function openStore(dataSource: DataSource): Promise<PostgresStore> {
+export async function openStore(
+  dataSource: DataSource,
+  providers: unknown[],
+): Promise<PostgresStore> {
   const driver = dataSource.driver as unknown as PostgresDriver;
   const { schema, isolationLevel } = dataSource.options as {
     schema?: string;
@@ -24,5 +29,7 @@ export async function openStore(dataSource: DataSource): Promise<PostgresStore> 
     isolationLevel,
   });
   joinRequests(dataSource, store.shared);
+  joinNestjsCls(dataSource, store.shared, providers);
+  await joinTypeormTransactional(dataSource, store.shared);
   return store;
 }

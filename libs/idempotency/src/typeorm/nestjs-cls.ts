@@ -1,0 +1,36 @@
+import type { DataSource } from 'typeorm';
+import { runOutside } from '../postgres/outside.js';
+import type { Shared } from '../postgres/workspace.js';
+
+/** The public face of the class of that name in `@nestjs-cls/transactional`. */
+interface TransactionHost {
+  tx: unknown;
+  withTransaction: (...args: unknown[]) => Promise<unknown>;
+  withoutTransaction: (work: unknown) => Promise<unknown>;
+}
+
+const APART: unknown[] = ['REQUIRES_NEW', 'NOT_SUPPORTED', 'NEVER'];
+
+/** Makes a wish for a transaction of its own, or for none, mean `outsideTransaction()`. */
+export function joinNestjsCls(dataSource: DataSource, shared: Shared, providers: unknown[]): void {
+  for (const host of new Set(providers.filter(isTransactionHost))) {
+    if (host.tx !== dataSource.manager) continue;
+    const { withTransaction, withoutTransaction } = host;
+    // SUPPORTS calls withoutTransaction() too, though it is content with the request's transaction.
+    const unpatched: unknown = Object.create(host, {
+      withoutTransaction: { value: withoutTransaction },
+    });
+    host.withTransaction = (...args) => {
+      const work = (): Promise<unknown> => withTransaction.apply(unpatched, args);
+      return APART.includes(args[0]) ? runOutside(shared, work) : work();
+    };
+    host.withoutTransaction = (work) =>
+      runOutside(shared, () => withoutTransaction.call(host, work));
+  }
+}
+
+/** Goes by the class, since reading a property of an unknown provider can trip a proxy. */
+function isTransactionHost(provider: unknown): provider is TransactionHost {
+  const prototype = Object.getPrototypeOf(provider ?? {}) as object | null;
+  return prototype?.constructor?.name === 'TransactionHost' && 'withoutTransaction' in prototype;
+}
