@@ -1,62 +1,114 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { queryOnce } from '../../libs/local-postgres/src/index.js';
-import { auditBooks, type Findings } from './books.js';
-import type { Operation, Workload } from './workload.js';
+import {
+  auditBalances,
+  auditLooseEnds,
+  cases,
+  check,
+  MAX_CASES,
+  UNBOOKED,
+  type Findings,
+} from './books.js';
+import type { Operation } from './operation.js';
+import type { Workload } from './workload.js';
 
-// A try whose client gave up may still be running. It is far less than any timeout, so a leaked
-// transaction is not ended in the meantime.
-const SETTLE_MS = 500;
+// Beside those that met trouble. To send every one again would add half to a long run's time.
+const MAX_SENT_AGAIN = 50_000;
 
-const EXPECTED_STATUSES = { payment: [201, 402], refund: [201, 409], settlement: [204] };
+const EXPECTED_STATUSES = { payment: [201, 402], refund: [201, 402, 409], settlement: [204] };
 
 // What the database holds, in the form that `claim` gives an acknowledged operation.
 const EFFECTS = `
-  SELECT concat_ws(' ', 'payment', reference, id, amount) AS effect FROM payments
+  SELECT concat_ws(' ', 'payment', reference, id, amount, replace(status, 'settled', 'succeeded'))
+  FROM payments
   UNION ALL
-  SELECT concat_ws(' ', 'refund', reference, r.id, r.amount)
+  SELECT concat_ws(' ', 'refund', reference, r.id, r.amount, r.status)
   FROM refunds r JOIN payments p ON p.id = r.payment_id
   UNION ALL
   SELECT concat_ws(' ', 'settlement', reference) FROM payments WHERE status = 'settled'`;
 
-/** Compares what the clients were told with what the database holds. */
-export async function audit(workload: Workload, databaseUrl: string): Promise<Findings> {
-  // Read before asking again, which would quietly redo an operation that was lost.
-  const rows = await queryOnce<{ effect: string }>(databaseUrl, EFFECTS);
-  const effects = new Set(rows.map(({ effect }) => effect));
-  const claims = new Set(workload.operations.flatMap(claim));
-  await workload.askAgain();
-  await sleep(SETTLE_MS);
+const CLAIMS = 'SELECT claim FROM acknowledged WHERE claim IS NOT NULL';
 
-  const where = (isWrong: (operation: Operation) => boolean) =>
-    workload.operations.filter(isWrong).map(describe);
+const TOLD_THE_TRUTH = {
+  'everything acknowledged exists': `${CLAIMS} EXCEPT ALL (${EFFECTS})`,
+  'nothing else exists': `(${EFFECTS}) EXCEPT ALL ${CLAIMS}`,
+  'every charge and refund is booked in the end': UNBOOKED,
+  'every final answer is stored': `
+    SELECT key, status FROM acknowledged EXCEPT ALL SELECT key, status FROM idempotency_keys`,
+};
+
+const WRONG_ANSWERS: Record<string, (operation: Operation) => boolean> = {
+  'no key has two different final answers': ({ answers }) =>
+    new Set(answers.map(({ status, text }) => status + text)).size > 1,
+  'no key ran to success twice': ({ answers }) =>
+    answers.filter(({ status, replayed }) => status < 300 && !replayed).length > 1,
+  'every final answer is an expected one': ({ kind, answers }) =>
+    answers.some(
+      ({ status, text }) =>
+        !EXPECTED_STATUSES[kind].includes(status) ||
+        (status === 409 && JSON.parse(text).code !== 'refund_exceeds_payment'),
+    ),
+};
+
+/** Compares what the clients were told with what the database holds. */
+export async function audit(workload: Workload, url: string): Promise<Findings> {
+  const [sample] = workload.fleet.samples;
+  const looseEnds = await auditLooseEnds(url, sample);
+  await sample.reconcile();
+  const leftByReconciler = await cases(url, UNBOOKED);
+  await workload.resumeAbandoned();
+
+  await loadClaims(workload, url);
   return {
-    'everything acknowledged exists': [...claims].filter((claim) => !effects.has(claim)),
-    'nothing else exists': [...effects].filter((effect) => !claims.has(effect)),
-    'no key has two different final answers': where(
-      ({ answers }) => new Set(answers.map(({ status, text }) => status + text)).size > 1,
-    ),
-    'no key ran to success twice': where(
-      ({ answers }) => answers.filter((a) => a.status < 300 && !a.replayed).length > 1,
-    ),
-    'every final answer is an expected one': where(({ kind, answers }) =>
-      answers.some(
-        ({ status, text }) =>
-          !EXPECTED_STATUSES[kind].includes(status) ||
-          (status === 409 && JSON.parse(text).code !== 'refund_exceeds_payment'),
-      ),
-    ),
-    ...(await auditBooks(databaseUrl)),
+    ...looseEnds,
+    'the reconciler books what clients have abandoned': leftByReconciler,
+    'nothing stays unfinished once its client is back': (await sample.unfinished())
+      .slice(0, MAX_CASES)
+      .map((operation) => JSON.stringify(operation)),
+    ...(await check(url, TOLD_THE_TRUTH)),
+    // Only now, since sending again would quietly redo an operation that was lost.
+    ...(await auditAnswers(workload)),
+    ...(await auditBalances(url)),
   };
 }
 
-function claim({ kind, reference, answers: [{ status, text }] }: Operation): string[] {
-  if (status === 204) return [`${kind} ${reference}`];
-  if (status !== 201 && status !== 402) return [];
-  const { id, amount } = JSON.parse(text);
-  return [`${kind} ${reference} ${id} ${amount}`];
+async function loadClaims({ journal }: Workload, url: string): Promise<void> {
+  await queryOnce(url, 'CREATE UNLOGGED TABLE acknowledged (key text, status int, claim text)');
+  for await (const batch of journal.batches()) {
+    await queryOnce(
+      url,
+      'INSERT INTO acknowledged SELECT * FROM unnest($1::text[], $2::int[], $3::text[])',
+      [
+        batch.map(({ key }) => key),
+        batch.map(({ answers }) => answers[0].status),
+        batch.map(claim),
+      ],
+    );
+  }
+  await queryOnce(url, 'ANALYZE');
+}
+
+async function auditAnswers(workload: Workload): Promise<Findings> {
+  const stride = Math.ceil(workload.count / MAX_SENT_AGAIN);
+  const findings: Findings = {};
+  for await (const batch of workload.journal.batches()) {
+    const again = batch.filter(({ metTrouble }, index) => metTrouble || index % stride === 0);
+    await workload.sendAgain(again);
+    for (const [rule, isWrong] of Object.entries(WRONG_ANSWERS)) {
+      const wrong = batch.filter(isWrong).map(describe);
+      findings[rule] = [...(findings[rule] ?? []), ...wrong].slice(0, MAX_CASES);
+    }
+  }
+  return findings;
+}
+
+function claim({ kind, reference, answers: [answer] }: Operation): string | null {
+  if (answer.status === 204) return `${kind} ${reference}`;
+  if (answer.status !== 201 && answer.status !== 402) return null;
+  const { id, amount, status } = JSON.parse(answer.text);
+  return `${kind} ${reference} ${id} ${amount} ${status.replace('settled', 'succeeded')}`;
 }
 
 function describe({ kind, reference, answers }: Operation): string {
-  const told = answers.map(({ status, text }) => `${status} ${text.slice(0, 60)}`);
+  const told = answers.map(({ status, text }) => `${status} ${text.slice(0, 250)}`);
   return `${kind} ${reference}: ${told.join(' | ')}`;
 }

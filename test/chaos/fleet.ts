@@ -1,3 +1,4 @@
+import { randomBytes } from 'node:crypto';
 import { SampleProcess } from '../../apps/demo/src/sample-process.js';
 import { issueApiKey } from '../../apps/payments/src/merchants/add-merchant.js';
 import { TcpProxy } from '../support/tcp-proxy.js';
@@ -5,7 +6,10 @@ import { TcpProxy } from '../support/tcp-proxy.js';
 export const WEBHOOK_SECRET = 'chaos';
 export const REQUEST_TIMEOUT_MS = 3_000;
 
-/** Three processes of the payments sample, which reach Postgres through a proxy. */
+// Short enough for the reconcilers to meet clients that are still retrying.
+const RECONCILE_AFTER_MS = 5_000;
+
+/** Three processes of the payments sample. */
 export interface Fleet {
   samples: SampleProcess[];
   proxy: TcpProxy;
@@ -13,14 +17,24 @@ export interface Fleet {
   stop(): Promise<void>;
 }
 
-export async function startFleet(databaseUrl: string): Promise<Fleet> {
+/** `proxied` of the processes reach Postgres through the proxy, which costs processor time. */
+export async function startFleet(
+  databaseUrl: string,
+  { proxied = 3, processorLatencyMs = 0 } = {},
+): Promise<Fleet> {
   const proxy = await TcpProxy.start(databaseUrl);
   const env = {
-    DATABASE_URL: proxy.url,
+    ENCRYPTION_KEYS: randomBytes(32).toString('base64'),
     PROCESSOR_WEBHOOK_SECRET: WEBHOOK_SECRET,
+    PROCESSOR_LATENCY_MS: String(processorLatencyMs),
+    RECONCILE_AFTER_MS: String(RECONCILE_AFTER_MS),
     REQUEST_TIMEOUT_MS: String(REQUEST_TIMEOUT_MS),
   };
-  const samples = await Promise.all([1, 2, 3].map(() => SampleProcess.start(env)));
+  const samples = await Promise.all(
+    [1, 2, 3].map((n) =>
+      SampleProcess.start({ ...env, DATABASE_URL: n <= proxied ? proxy.url : databaseUrl }),
+    ),
+  );
   const apiKeys = await Promise.all(['Ash', 'Birch'].map((name) => issueApiKey(databaseUrl, name)));
   return {
     samples,

@@ -1,31 +1,53 @@
 import { randomInt } from 'node:crypto';
 import { parseArgs } from 'node:util';
-import { brokenRules } from './books.js';
+import { brokenRules, MAX_CASES } from './books.js';
+import { FAULTS } from './faults.js';
 import { runChaos, type Plan } from './run.js';
 
 const FULL = { operations: 20_000, rounds: 5 };
 const SHORT = { operations: 1_000, rounds: 1 };
+const UNPROTECTED = { operations: 200, rounds: 1, faults: ['app killed'] };
 
-const { values } = parseArgs({ options: { short: { type: 'boolean' }, seed: { type: 'string' } } });
-if (values.seed !== undefined && !/^\d{1,15}$/.test(values.seed)) {
-  throw new Error(`--seed must be a whole number, not ${JSON.stringify(values.seed)}`);
+const text = { type: 'string' } as const;
+const { values } = parseArgs({
+  options: {
+    short: { type: 'boolean' },
+    seed: text,
+    operations: text,
+    rounds: text,
+    latency: text,
+  },
+});
+
+function wholeNumber(name: Exclude<keyof typeof values, 'short'>, fallback: number): number {
+  const given = values[name];
+  if (given === undefined) return fallback;
+  if (/^\d{1,15}$/.test(given)) return Number(given);
+  throw new Error(`--${name} must be a whole number, not ${JSON.stringify(given)}`);
 }
-const seed = Number(values.seed ?? randomInt(1e9));
 
 /** Returns the rules that the run broke. */
 async function check(plan: Plan): Promise<string[]> {
   console.log(`\nProtection ${plan.protection}, --seed ${plan.seed}`);
   const findings = await runChaos(plan);
   for (const [rule, cases] of Object.entries(findings)) {
-    console.log(
-      cases.length ? `BROKEN ${rule}: ${cases.length}, such as ${cases[0]}` : `holds  ${rule}`,
-    );
+    const count = cases.length < MAX_CASES ? cases.length : `${MAX_CASES} or more`;
+    console.log(count ? `BROKEN ${rule}: ${count}, such as ${cases[0]}` : `holds  ${rule}`);
   }
   return brokenRules(findings);
 }
 
-const withProtection = await check({ ...(values.short ? SHORT : FULL), seed, protection: 'on' });
-const without = await check({ ...SHORT, seed, protection: 'off' });
+const size = values.short ? SHORT : FULL;
+const plan: Plan = {
+  seed: wholeNumber('seed', randomInt(1e9)),
+  operations: wholeNumber('operations', size.operations),
+  rounds: wholeNumber('rounds', size.rounds),
+  processorLatencyMs: wholeNumber('latency', 0),
+  faults: Object.keys(FAULTS),
+  protection: 'on',
+};
+const withProtection = await check(plan);
+const without = await check({ ...plan, ...UNPROTECTED, protection: 'off' });
 
 if (withProtection.length > 0) {
   console.error(`\nFAILED with protection on: ${withProtection.join('; ')}.`);

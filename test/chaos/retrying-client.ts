@@ -1,39 +1,53 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { post, type Answer, type Call } from '../../apps/demo/src/api-client.js';
+import { post, type Answer } from '../../apps/demo/src/api-client.js';
+import { signed, type Operation } from './operation.js';
 import type { Random } from './random.js';
 import { Tally } from './tally.js';
 
 const TRY_TIMEOUT_MS = 2_000;
-const GIVE_UP_MS = 60_000;
-const RETRYABLE_CONFLICTS = ['idempotency_key_in_flight', 'refund_unfinished'];
+const GIVE_UP_MS = 90_000;
 
-/** Sends a call to one process after another until it gets a final answer. */
+/** Sends operations to the fleet's processes, and notes the final answers in them. */
 export class RetryingClient {
   /** Every try, by how it ended. */
   readonly tries = new Tally();
 
   constructor(private readonly origins: string[]) {}
 
-  /** `makeCall` runs for each try, since a webhook's signature grows old. */
-  async send(makeCall: () => Call, random: Random): Promise<Answer> {
+  /** Tries one process after another until there is a final answer. */
+  async send(operation: Operation, random: Random, firstOrigin?: string): Promise<void> {
     const deadline = Date.now() + GIVE_UP_MS;
-    for (let pauseMs = 20; ; pauseMs = Math.min(pauseMs * 2, 400)) {
-      const call = makeCall();
-      const origin = this.origins[random(this.origins.length)];
-      const answer = await post(origin, call, TRY_TIMEOUT_MS).catch(() => undefined);
-      this.tries.add(
-        answer ? `${answer.status}${answer.replayed ? ' replayed' : ''}` : 'no answer',
-      );
-      if (answer && isFinal(answer)) return answer;
+    let answer = await this.tryOnce(operation, random, firstOrigin);
+    for (let pauseMs = 20; !isFinal(answer); pauseMs = Math.min(pauseMs * 2, 400)) {
       if (Date.now() > deadline) {
-        throw new Error(`No final answer to ${call.path}, key ${call.key}: ${answer?.text}`);
+        throw new Error(`No final answer to ${operation.kind} ${operation.key}: ${answer?.text}`);
       }
       await sleep(random(pauseMs));
+      answer = await this.tryOnce(operation, random);
     }
+  }
+
+  async tryOnce(
+    operation: Operation,
+    random: Random,
+    origin = this.origins[random(this.origins.length)],
+  ): Promise<Answer | undefined> {
+    const call = operation.kind === 'settlement' ? signed(operation.call) : operation.call;
+    const answer = await post(origin, call, TRY_TIMEOUT_MS).catch(() => undefined);
+    this.tries.add(answer ? describe(answer) : 'no answer');
+    if (isFinal(answer)) operation.answers.push(answer);
+    else operation.metTrouble = true;
+    return answer;
   }
 }
 
-function isFinal({ status, text, replayed }: Answer): boolean {
-  if (replayed) return true;
-  return status === 409 ? !RETRYABLE_CONFLICTS.includes(JSON.parse(text).code) : status < 500;
+function describe({ status, text, replayed }: Answer): string {
+  const code = status > 402 && /"code":"(\w+)"/.exec(text)?.[1];
+  return [status, code, replayed && 'replayed'].filter(Boolean).join(' ');
+}
+
+function isFinal(answer?: Answer): boolean {
+  if (!answer) return false;
+  const { status, text, replayed } = answer;
+  return replayed || (status < 500 && !text.includes('"idempotency_key_in_flight"'));
 }

@@ -1,115 +1,159 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { Answer, Call } from '../../apps/demo/src/api-client.js';
 import { payment } from '../../apps/demo/src/tries.js';
-import { sign, SIGNATURE_HEADER } from '../../apps/payments/src/webhooks/signature.js';
-import { WEBHOOK_SECRET, type Fleet } from './fleet.js';
+import type { Fleet } from './fleet.js';
+import { Journal } from './journal.js';
+import { settlement, type Operation } from './operation.js';
 import { seededRandom, type Random } from './random.js';
 import { RetryingClient } from './retrying-client.js';
+import { Tally } from './tally.js';
 
-const CLIENTS = 24;
+const CLIENTS = 48;
 
-// With no key, every try of the flaky card is a first try, and its client would never finish.
-const RARE_CARDS = { on: ['tok_declined', 'tok_flaky'], off: ['tok_declined'] };
+// Each is one order in fifty. With no key, every try of the flaky card would be a first try.
+const RARE_CARDS = {
+  on: ['tok_declined', 'tok_flaky', 'tok_webhook_first'],
+  off: ['tok_declined'],
+};
 
-/** One thing that a client wants done once, and every final answer it got. */
-export interface Operation {
-  kind: 'payment' | 'refund' | 'settlement';
-  /** The reference of the payment that it makes or changes. */
-  reference: string;
-  makeCall: () => Call;
-  answers: Answer[];
-}
+// These first orders are charged and left, so that even a short run has work for the reconciler.
+const ALWAYS_ABANDONED = 4;
 
 /** Clients that pay, refund and settle orders, which the seed decides. */
 export class Workload {
-  readonly operations: Operation[] = [];
+  readonly journal = new Journal();
+  readonly kinds = new Tally();
+  /** Operations whose client left after one failed try. */
+  readonly abandoned: Operation[] = [];
   readonly client: RetryingClient;
   private nextOrder = 0;
   private stopped = false;
 
   constructor(
-    private readonly fleet: Fleet,
+    readonly fleet: Fleet,
     private readonly seed: number,
     private readonly protection: 'on' | 'off' = 'on',
   ) {
     this.client = new RetryingClient(fleet.samples.map(({ origin }) => origin));
   }
 
+  /** How many operations have their answer. */
+  get count(): number {
+    return this.journal.length;
+  }
+
   /** Keeps the clients busy while `script` runs, then lets them finish what they began. */
   async runDuring(script: () => Promise<void>): Promise<void> {
     const stop = () => (this.stopped = true);
     const clients = inParallel(async () => {
-      while (!this.stopped) await this.order(this.nextOrder++);
+      while (!this.stopped) await this.order();
     });
     const ends = await Promise.allSettled([clients.finally(stop), script().finally(stop)]);
     for (const end of ends) if (end.status === 'rejected') throw end.reason;
   }
 
-  /** Resolves once this many operations have their answer. */
   async reached(count: number): Promise<void> {
-    while (this.operations.length < count) {
+    while (this.count < count) {
       if (this.stopped) throw new Error('The clients have stopped');
-      await sleep(10);
+      await sleep(20);
     }
   }
 
-  /** Sends every operation once more: an answer that was lost with its record shows up here. */
-  async askAgain(): Promise<void> {
-    const pending = this.operations.values();
+  /** One more client, whose payment holds its key for a second. It tries `origin` first. */
+  async paySlowly(origin: string): Promise<void> {
+    const index = this.nextOrder++;
+    const operation = this.payment(index, 100, 'tok_slow');
+    await this.client.send(operation, seededRandom(this.seed, index), origin);
+    this.note(operation);
+  }
+
+  /** The clients that left come back. */
+  async resumeAbandoned(): Promise<void> {
+    const operations = this.abandoned.splice(0);
+    await this.sendAgain(operations);
+    for (const operation of operations) this.note(operation);
+  }
+
+  async sendAgain(operations: Operation[]): Promise<void> {
+    const pending = operations.values();
     await inParallel(async () => {
-      for (const { makeCall, answers, reference } of pending) {
-        answers.push(await this.client.send(makeCall, seededRandom(this.seed, reference)));
-      }
+      for (const next of pending) await this.client.send(next, seededRandom(this.seed, next.key));
     });
   }
 
-  private async order(index: number): Promise<void> {
+  stop(): void {
+    this.journal.remove();
+  }
+
+  private async order(): Promise<void> {
+    const index = this.nextOrder++;
     const random = seededRandom(this.seed, index);
-    const { apiKeys } = this.fleet;
-    const apiKey = apiKeys[index % apiKeys.length];
-    // Merchants use the same keys, which must never meet.
-    const key = `key-${Math.floor(index / apiKeys.length)}`;
-    const reference = `order-${index}`;
     const amount = 100 + random(100_000);
-    const card = RARE_CARDS[this.protection][random(20)] ?? 'tok_approved';
-    const [refunds, settles] = [random(10) === 0, random(10) === 0];
-    const perform = (kind: Operation['kind'], makeCall: () => Call) =>
-      this.perform({ kind, reference, makeCall, answers: [] }, seededRandom(random(2 ** 32)));
+    const card = RARE_CARDS[this.protection][random(50)] ?? 'tok_approved';
+    const refunds = random(20) === 0;
+    // The processor repeats an event that came early, in case that delivery failed.
+    const settles = random(10) > 0 || card === 'tok_webhook_first';
 
-    const path = this.protection === 'on' ? '/payments' : '/unprotected/payments';
-    const call = { ...payment(key, { amount, card, reference }), path, apiKey };
-    const paid = await perform('payment', () => call);
-    if (paid.status !== 201 || this.protection === 'off') return;
+    if (this.protection === 'on' && index < ALWAYS_ABANDONED) {
+      return this.perform(this.payment(index, amount, 'tok_flaky'), random, true);
+    }
+    const paying = this.payment(index, amount, card);
+    const mayLeave = this.protection === 'on' && ['tok_approved', 'tok_declined'].includes(card);
+    const perform = (operation: Operation) => {
+      const own = seededRandom(this.seed, index, operation.key);
+      return this.perform(operation, own, mayLeave && own(10) === 0);
+    };
+    await perform(paying);
+    if (paying.answers[0]?.status !== 201 || this.protection === 'off') return;
 
-    const { id, chargeId } = JSON.parse(paid.text);
-    // Two refunds of 60% race: exactly one fits.
-    const refund = (name: string) => () => ({
-      path: `/payments/${id}/refunds`,
-      apiKey,
-      key: `${key}-refund-${name}`,
-      body: { amount: Math.ceil(amount * 0.6) },
-    });
+    const { reference, call } = paying;
+    const { id, chargeId } = JSON.parse(paying.answers[0].text);
+    // Two refunds of 60% race: only one fits.
+    const refund = (key: string) => {
+      const body = { amount: Math.ceil(amount * 0.6) };
+      const path = `/payments/${id}/refunds`;
+      return perform({
+        kind: 'refund',
+        reference,
+        key,
+        call: { ...call, path, key, body },
+        answers: [],
+      });
+    };
+    const settle = (key: string) =>
+      perform({ kind: 'settlement', reference, key, call: settlement(key, chargeId), answers: [] });
     await Promise.all([
-      ...(refunds ? ['a', 'b'].map((name) => perform('refund', refund(name))) : []),
-      settles && perform('settlement', () => settlement(`event-${index}`, chargeId)),
+      ...(refunds ? ['a', 'b'].map((name) => refund(`${paying.key}-refund-${name}`)) : []),
+      settles && settle(`event-${index}`),
     ]);
   }
 
-  private async perform(operation: Operation, random: Random): Promise<Answer> {
-    const copies = random(10) === 0 ? 2 : 1;
-    const sends = Array.from({ length: copies }, () =>
-      this.client.send(operation.makeCall, random),
-    );
-    operation.answers.push(...(await Promise.all(sends)));
-    this.operations.push(operation);
-    return operation.answers[0];
+  private payment(index: number, amount: number, card: string): Operation {
+    const { apiKeys } = this.fleet;
+    // Merchants use the same keys, which must never meet.
+    const key = `key-${Math.floor(index / apiKeys.length)}`;
+    const reference = `order-${index}`;
+    const call = {
+      ...payment(key, { amount, card, reference }),
+      path: this.protection === 'on' ? '/payments' : '/unprotected/payments',
+      apiKey: apiKeys[index % apiKeys.length],
+    };
+    return { kind: 'payment', reference, key, call, answers: [] };
   }
-}
 
-export function settlement(id: string, chargeId: string, secret = WEBHOOK_SECRET): Call {
-  const body = { id, type: 'charge.settled', chargeId };
-  const headers = { [SIGNATURE_HEADER]: sign(secret, JSON.stringify(body)) };
-  return { path: '/webhooks/processor', body, headers };
+  private async perform(operation: Operation, random: Random, isImpatient: boolean): Promise<void> {
+    if (isImpatient) await this.client.tryOnce(operation, random);
+    else {
+      const copies = Array.from({ length: random(10) === 0 ? 2 : 1 });
+      await Promise.all(copies.map(() => this.client.send(operation, random)));
+    }
+    if (operation.answers.length > 0) this.note(operation);
+    else this.abandoned.push(operation);
+  }
+
+  private note(operation: Operation): void {
+    this.kinds.add(operation.kind);
+    this.journal.add(operation);
+  }
 }
 
 function inParallel(client: () => Promise<void>): Promise<unknown> {

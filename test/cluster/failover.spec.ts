@@ -28,7 +28,7 @@ async function failOver(syncState) {
     await queryOnce(primary.url, 'SELECT pg_reload_conf()');
   }
   const fleet = await started(startFleet(primary.url));
-  const workload = new Workload(fleet, 1);
+  const workload = await started(new Workload(fleet, 1));
   const replication = () => queryOnce(primary.url, 'SELECT sync_state FROM pg_stat_replication');
 
   await workload.runDuring(async () => {
@@ -36,13 +36,11 @@ async function failOver(syncState) {
     expect(await replication()).toEqual([{ sync_state: syncState }]);
     replicationLink.refuse();
     // An asynchronous primary goes on answering. A synchronous one holds its commits.
-    await (syncState === 'sync'
-      ? sleep(1_500)
-      : workload.reached(workload.operations.length + 100));
+    await (syncState === 'sync' ? sleep(1_500) : workload.reached(workload.count + 100));
     await primary.crash();
     await standby.promote();
     fleet.proxy.pointAt(standby.url);
-    await workload.reached(workload.operations.length + 400);
+    await workload.reached(workload.count + 400);
   });
   return brokenRules(await audit(workload, standby.url));
 }

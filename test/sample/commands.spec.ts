@@ -4,11 +4,13 @@ import { once } from 'node:events';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
+import { DataSource } from 'typeorm';
 import { post } from '../../apps/demo/src/api-client.js';
 import { SampleProcess } from '../../apps/demo/src/sample-process.js';
 import { payment } from '../../apps/demo/src/tries.js';
+import { dataSourceOptions } from '../../apps/payments/src/database/data-source.js';
 import { freePort, queryOnce, temporaryFolder } from '../../libs/local-postgres/src/index.js';
-import { settlement } from '../chaos/workload.js';
+import { settlement } from '../chaos/operation.js';
 import { createDatabase } from '../support/database.js';
 import { until } from '../support/waiting.js';
 
@@ -40,6 +42,8 @@ test('the printed curl line pays once; Ctrl-C stops everything; the data survive
   expect(first).toContain('201 Created');
 
   const databaseUrl = await printed(sample, /postgres:\/\/\S+/);
+  const [{ body }] = await queryOnce(databaseUrl, 'SELECT body FROM idempotency_keys');
+  expect(String(body)).not.toContain('succeeded');
   await expect(queryOnce(databaseUrl.replace(/:\w+@/, ':wrong@'), 'SELECT 1')).rejects.toThrow(
     'password',
   );
@@ -93,7 +97,11 @@ test('with DATABASE_URL, instances start together and know no demo credentials',
   const call = { ...payment('k'), apiKey };
   expect((await post(origin, { ...call, path: '/unprotected/payments' })).status).toBe(404);
   expect((await post(origin, call)).status).toBe(201);
-  await expect(second.dieDuring({ ...call, key: 'k2' })).rejects.toThrow('lived to answer 201');
+  await expect(
+    second.dieDuring({ ...call, key: 'k2' }, 'before the answer commits'),
+  ).rejects.toThrow('lived to answer 201');
+  expect((await post(origin, { path: '/demo/unfinished', body: {} })).status).toBe(404);
+  expect(second.server.output).toContain('set ENCRYPTION_KEYS');
 });
 
 test.each([
@@ -112,13 +120,16 @@ test('the migrations match the entities, and can be reverted', async () => {
   await typeorm('migration:run');
   expect((await typeorm('migration:generate', '--check', 'unused')).stdout).toContain('No changes');
 
-  await typeorm('migration:revert');
-  await typeorm('migration:revert');
+  const dataSource = await new DataSource(dataSourceOptions(url)).initialize();
+  for (let left = dataSource.migrations.length; left > 1; left--)
+    await dataSource.undoLastMigration();
+  await dataSource.destroy();
   const tables = await queryOnce(url, 'SELECT relname FROM pg_stat_user_tables ORDER BY 1');
   expect(tables).toEqual([{ relname: 'idempotency_keys' }, { relname: 'migrations' }]);
 });
 
 test('the demo finds every count right', async () => {
   const { stdout } = await node(['build/apps/demo/src/main.js']);
-  expect(stdout.match(/^ok /gm)).toHaveLength(6);
+  expect(stdout.match(/^ok /gm)).toHaveLength(21);
+  expect(stdout).toContain('the payment is settled');
 });

@@ -1,10 +1,11 @@
 import { payment } from '../../apps/demo/src/tries.js';
 import { issueApiKey } from '../../apps/payments/src/merchants/add-merchant.js';
+import { SimulatedProcessor } from '../../apps/payments/src/processor/simulated-processor.js';
 import { openShop, refund } from './shop.js';
 
-const ONCE = { charges: 1, payments: 1 };
-const ONLY_CHARGED = { charges: 1, payments: 0 };
-const NOTHING = { charges: 0, payments: 0 };
+const ONCE = { orders: 1, charges: 1, booked: 1 };
+const ONLY_CHARGED = { orders: 1, charges: 1, booked: 0 };
+const NOTHING = { orders: 0, charges: 0, booked: 0 };
 
 let shop;
 beforeAll(async () => (shop = await openShop()));
@@ -27,7 +28,7 @@ test('a decline is recorded, answers 402 and is replayed', async () => {
     ...first,
     replayed: true,
   });
-  expect(await shop.count('declined')).toEqual({ charges: 0, payments: 1 });
+  expect(await shop.count('declined')).toEqual({ ...NOTHING, orders: 1 });
 });
 
 test("after the processor's answer is lost, a retry finishes with one charge", async () => {
@@ -42,27 +43,56 @@ test("after the processor's answer is lost, a retry finishes with one charge", a
 
 test('after a crash, only the original request can use the key, and it charges once', async () => {
   const other = (await shop.pay('other')).body;
-  await shop.crashDuring(payment('crash'));
+  await shop.crashDuring(payment('crash'), 'before the call commits');
   expect(await shop.count('crash')).toEqual(ONLY_CHARGED);
 
   const reused = { status: 422, body: { code: 'idempotency_key_reused' } };
   expect(await shop.pay('crash', { amount: 5000 })).toMatchObject(reused);
   expect(await shop.pay('crash', { currency: 'JPY' })).toMatchObject(reused);
   expect(await shop.send(refund(other.id, 'crash', 1))).toMatchObject(reused);
-  expect((await shop.send(refund(other.id, 'crash', 5000))).status).toBe(409);
 
   expect(await shop.pay('crash')).toMatchObject({ status: 201, body: { amount: 1999 } });
   expect(await shop.count('crash')).toEqual(ONCE);
 });
 
-test('a retry after the key has expired names its payment instead of booking it again', async () => {
-  const { id } = (await shop.pay('expired')).body;
+test('a key that has expired makes a new payment, with a charge of its own', async () => {
+  const first = await shop.pay('expired');
   await shop.sql(`UPDATE idempotency_keys SET expires_at = now() WHERE key = 'expired'`);
-  expect(await shop.pay('expired')).toMatchObject({
-    status: 409,
-    body: { code: 'already_recorded', message: expect.stringContaining(id) },
-  });
-  expect(await shop.count('expired')).toEqual(ONCE);
+  const second = await shop.pay('expired', { amount: 5000, reference: 'next' });
+  expect(second).toMatchObject({ status: 201, replayed: false });
+  expect(second.body.chargeId).not.toBe(first.body.chargeId);
+  expect(await shop.count('next')).toEqual(ONCE);
+});
+
+test('answers and the results of steps are stored sealed', async () => {
+  await shop.pay('sealed', { reference: 'a secret wish' });
+  await shop.pay('sealed-step', { reference: 'a secret plan', card: 'tok_flaky' });
+  const rows = await shop.sql(
+    `SELECT k::text AS row FROM idempotency_keys k WHERE key LIKE 'sealed%'
+     UNION ALL SELECT s::text FROM idempotency_steps s WHERE key LIKE 'sealed%'`,
+  );
+  expect(rows.length).toBeGreaterThan(2);
+  const inTheClear = new RegExp(`a secret|${Buffer.from('a secret').toString('hex')}`);
+  expect(JSON.stringify(rows)).not.toMatch(inTheClear);
+});
+
+test('the processor acts once for a key, and refuses it with other parameters', async () => {
+  const processor = new SimulatedProcessor({ databaseUrl: shop.url, processorLatencyMs: 0 });
+  const request = { amount: 100, currency: 'USD', card: 'tok_approved' };
+  try {
+    const charge = await processor.charge('direct', request);
+    expect(await processor.charge('direct', request)).toEqual(charge);
+    await expect(processor.charge('direct', { ...request, amount: 101 })).rejects.toThrow(
+      'other parameters',
+    );
+    expect(await processor.refund('too-much', { chargeId: charge.id, amount: 101 })).toEqual({
+      status: 'declined',
+      id: null,
+    });
+  } finally {
+    await processor.onApplicationShutdown();
+    await shop.sql(`DELETE FROM simulated_processor.operations WHERE key = 'direct'`);
+  }
 });
 
 test.each([

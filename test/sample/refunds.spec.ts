@@ -33,21 +33,16 @@ test('of twenty racing refunds, only those that fit are paid', async () => {
 
 test('a refund cut short by a crash keeps its share until its retry records it', async () => {
   const id = await paid('crash');
-  await shop.crashDuring(refund(id, 'crash-1', 700));
-  expect(await shop.get(id)).toMatchObject({ refunded: 0 });
+  await shop.crashDuring(refund(id, 'crash-1', 700), 'before the call commits');
+  expect(await shop.get(id)).toMatchObject({ refunded: 700 });
 
-  expect(await shop.send(refund(id, 'crash-2', 700))).toMatchObject(refused('refund_unfinished'));
+  expect(await shop.send(refund(id, 'crash-2', 700))).toMatchObject(
+    refused('refund_exceeds_payment'),
+  );
   expect((await shop.send(refund(id, 'crash-1', 100))).status).toBe(422);
   expect((await shop.send(refund(id, 'crash-3', 300))).status).toBe(201);
   expect((await shop.send(refund(id, 'crash-1', 700))).status).toBe(201);
   expect(await shop.get(id)).toMatchObject({ refunded: 1000 });
-});
-
-test('a retry after the key has expired is not refunded again', async () => {
-  const call = refund(await paid('expired'), 'expired-1', 100);
-  await shop.send(call);
-  await shop.sql('DELETE FROM idempotency_keys WHERE key = $1', [call.key]);
-  expect(await shop.send(call)).toMatchObject(refused('already_recorded'));
 });
 
 test('a declined payment cannot be refunded', async () => {

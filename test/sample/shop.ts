@@ -1,20 +1,24 @@
+import { randomBytes } from 'node:crypto';
 import { post } from '../../apps/demo/src/api-client.js';
 import { SampleProcess } from '../../apps/demo/src/sample-process.js';
 import { countRows } from '../../apps/demo/src/scoreboard.js';
 import { payment } from '../../apps/demo/src/tries.js';
 import { issueApiKey } from '../../apps/payments/src/merchants/add-merchant.js';
 import { queryOnce } from '../../libs/local-postgres/src/index.js';
-import { auditBooks, brokenRules } from '../chaos/books.js';
+import { auditBalances, auditLooseEnds, brokenRules } from '../chaos/books.js';
 import { WEBHOOK_SECRET } from '../chaos/fleet.js';
 import { createDatabase } from '../support/database.js';
 
 /** The sample as a real process on a fresh database, and a merchant who calls it. */
-export async function openShop() {
-  const { url, directUrl } = await createDatabase();
+export async function openShop(env = {}, database?) {
+  const { url, directUrl } = database ?? (await createDatabase());
   const apiKey = await issueApiKey(url, 'Test shop');
   const sample = await SampleProcess.start({
     DATABASE_URL: url,
     PROCESSOR_WEBHOOK_SECRET: WEBHOOK_SECRET,
+    PROCESSOR_LATENCY_MS: '10',
+    ENCRYPTION_KEYS: randomBytes(32).toString('base64'),
+    ...env,
   });
 
   async function send(call) {
@@ -31,13 +35,19 @@ export async function openShop() {
       const headers = { Authorization: `Bearer ${key}` };
       return (await fetch(`${sample.origin}/payments/${id}`, { headers })).json();
     },
-    async crashDuring(call) {
-      await sample.dieDuring({ apiKey, ...call });
+    async crashDuring(call, boundary) {
+      await sample.dieDuring({ apiKey, ...call }, boundary);
       await sample.restart();
     },
     sql: (text, values?) => queryOnce(directUrl, text, values),
     count: (reference) => countRows(directUrl, reference),
-    brokenRules: async () => brokenRules(await auditBooks(directUrl)),
+    unfinished: async () => (await sample.unfinished()).map(({ key }) => key),
+    reconcile: () => sample.reconcile(),
+    brokenRules: async () =>
+      brokenRules({
+        ...(await auditLooseEnds(directUrl, sample)),
+        ...(await auditBalances(directUrl)),
+      }),
     close: () => sample.server.stop(),
   };
 }

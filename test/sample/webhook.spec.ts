@@ -1,6 +1,6 @@
 import { sign, SIGNATURE_HEADER } from '../../apps/payments/src/webhooks/signature.js';
 import { WEBHOOK_SECRET } from '../chaos/fleet.js';
-import { settlement } from '../chaos/workload.js';
+import { settlement } from '../chaos/operation.js';
 import { openShop } from './shop.js';
 
 let shop;
@@ -22,7 +22,13 @@ test('redeliveries, and other events about the same charge, settle it once', asy
   expect(await shop.get(id)).toMatchObject({ status: 'settled' });
 });
 
-test('an event that overtakes its payment fails, and its redelivery settles', async () => {
+test("an event that comes before the processor's answer finds the order, and settles it", async () => {
+  const answer = await shop.pay('eager', { card: 'tok_webhook_first' });
+  expect(answer).toMatchObject({ status: 201, body: { status: 'settled' } });
+  expect(await shop.count('eager')).toEqual({ orders: 1, charges: 1, booked: 1 });
+});
+
+test('an event that names only a charge not yet booked fails, and its redelivery settles', async () => {
   await shop.pay('late', { card: 'tok_flaky' });
   const [charge] = await shop.sql(
     `SELECT id FROM simulated_processor.operations WHERE request ->> 'reference' = 'late'`,

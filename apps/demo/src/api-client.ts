@@ -1,5 +1,4 @@
-/** The header that makes the demo's server kill itself just before the commit. */
-export const DIE_BEFORE_COMMIT = 'Demo-Die-Before-Commit';
+import { request } from 'node:http';
 
 export interface Call {
   path: string;
@@ -15,22 +14,27 @@ export interface Answer {
   replayed: boolean;
 }
 
-/** One try, with no retry. Rejects if no whole answer arrives in time. */
-export async function post(origin: string, call: Call, timeoutMs = 30_000): Promise<Answer> {
-  const response = await fetch(origin + call.path, {
-    method: 'POST',
-    headers: {
-      'Content-Type': 'application/json',
-      ...(call.apiKey && { Authorization: `Bearer ${call.apiKey}` }),
-      ...(call.key && { 'Idempotency-Key': call.key }),
-      ...call.headers,
-    },
-    body: JSON.stringify(call.body),
-    signal: AbortSignal.timeout(timeoutMs),
-  });
-  return {
-    status: response.status,
-    text: await response.text(),
-    replayed: response.headers.get('Idempotent-Replayed') === 'true',
+/**
+ * One try, with no retry. Rejects if the server stays silent for `timeout` milliseconds.
+ * It uses `node:http`, since `fetch` would take a large share of the chaos run's processor time.
+ */
+export function post(origin: string, call: Call, timeout = 30_000): Promise<Answer> {
+  const headers = {
+    'Content-Type': 'application/json',
+    ...(call.apiKey && { Authorization: `Bearer ${call.apiKey}` }),
+    ...(call.key && { 'Idempotency-Key': call.key }),
+    ...call.headers,
   };
+  return new Promise((resolve, reject) => {
+    const outgoing = request(origin + call.path, { method: 'POST', headers, timeout });
+    outgoing.on('timeout', () => outgoing.destroy(new Error(`No answer in ${timeout} ms`)));
+    outgoing.on('error', reject).on('response', (response) => {
+      const replayed = response.headers['idempotent-replayed'] === 'true';
+      let text = '';
+      response.setEncoding('utf8').on('data', (chunk: string) => (text += chunk));
+      response.on('error', reject);
+      response.on('end', () => resolve({ status: response.statusCode ?? 0, text, replayed }));
+    });
+    outgoing.end(JSON.stringify(call.body));
+  });
 }

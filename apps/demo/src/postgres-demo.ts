@@ -1,65 +1,121 @@
+import { randomBytes } from 'node:crypto';
 import { issueApiKey } from '../../payments/src/merchants/add-merchant.js';
 import { post, type Answer, type Call } from './api-client.js';
+import { BOUNDARIES, type Boundary } from './boundaries.js';
 import { SampleProcess } from './sample-process.js';
-import { countAnswers, countRows, report } from './scoreboard.js';
+import { countAnswers, countRows, report, type Counts } from './scoreboard.js';
 import { fiveTries, payment } from './tries.js';
 
-const ONCE = { charges: 1, payments: 1 };
+const ONCE = { orders: 1, charges: 1, booked: 1 };
+const ONLY_ORDERED = { orders: 1, charges: 0, booked: 0 };
+const NOT_BOOKED = { orders: 1, charges: 1, booked: 0 };
+
+const LEFT_BY_A_CRASH: Record<Boundary, Counts> = {
+  'before the save commits': { orders: 0, charges: 0, booked: 0 },
+  'after the save commits': ONLY_ORDERED,
+  'before the call is made': ONLY_ORDERED,
+  'before the call commits': NOT_BOOKED,
+  'after the call commits': NOT_BOOKED,
+  'before the answer commits': NOT_BOOKED,
+  'after the answer commits': ONCE,
+};
+
+interface Stage {
+  /** The process that lives through the whole demo. */
+  survivor: SampleProcess;
+  /** Another process, for each scene that needs one. */
+  others: SampleProcess[];
+  pay: (key: string, changes?: object) => Call;
+  /** Reports the answers and the rows of the payment with this key. */
+  check: (scene: string, key: string, answers: Answer[], expected: Counts) => Promise<void>;
+}
 
 export async function runPostgresDemo(databaseUrl: string): Promise<void> {
   const apiKey = await issueApiKey(databaseUrl, 'Demo shop');
-  const pay = (key: string, changes?: object): Call => ({ ...payment(key, changes), apiKey });
-  const count = async (key: string, answers: Answer[]): Promise<Record<string, number>> => ({
-    ...countAnswers(answers),
-    ...(await countRows(databaseUrl, key)),
-  });
+  const env = {
+    DATABASE_URL: databaseUrl,
+    ENCRYPTION_KEYS: randomBytes(32).toString('base64'),
+    PROCESSOR_WEBHOOK_SECRET: randomBytes(16).toString('hex'),
+    PROCESSOR_LATENCY_MS: '100',
+  };
   const samples = await Promise.all(
-    [1, 2].map(() => SampleProcess.start({ DATABASE_URL: databaseUrl })),
+    ['survivor', ...BOUNDARIES].map(() => SampleProcess.start(env)),
   );
-  const [first, second] = samples;
-
+  const stage: Stage = {
+    survivor: samples[0],
+    others: samples.slice(1),
+    pay: (key, changes) => ({ ...payment(key, changes), apiKey }),
+    check: async (scene, key, answers, expected) =>
+      report(scene, { ...countAnswers(answers), ...(await countRows(databaseUrl, key)) }, expected),
+  };
   try {
-    const keyed = await fiveTries(first.origin, pay('keyed'));
-    report('Five tries with one key', await count('keyed', keyed), {
-      '201 new': 1,
-      '201 replayed': 4,
-      ...ONCE,
-    });
-
-    const bare = await fiveTries(first.origin, { ...pay('bare'), path: '/unprotected/payments' });
-    report('Five tries, unprotected', await count('bare', bare), {
-      '201 new': 5,
-      charges: 5,
-      payments: 5,
-    });
-
-    const reused = await post(first.origin, pay('keyed', { amount: 5000 }));
-    report('The first key again, with another amount', await count('keyed', [reused]), {
-      '422 refused': 1,
-      ...ONCE,
-    });
-
-    const storm = await Promise.all(
-      Array.from({ length: 50 }, (_, index) => post(samples[index % 2].origin, pay('storm'))),
-    );
-    report('50 duplicates at once, over two processes', await count('storm', storm), {
-      '201 new': 1,
-      '201 replayed': 49,
-      ...ONCE,
-    });
-
-    await first.dieDuring(pay('crash'));
-    report('kill -9 after the charge, before the commit', await count('crash', []), {
-      charges: 1,
-      payments: 0,
-    });
-
-    const retry = await post(second.origin, pay('crash'));
-    report('The retry, on the other process', await count('crash', [retry]), {
-      '201 new': 1,
-      ...ONCE,
-    });
+    await showRetries(stage);
+    await showCrashes(stage);
+    await showLateNews(stage);
   } finally {
     await Promise.all(samples.map(({ server }) => server.stop()));
   }
+}
+
+async function showRetries({ survivor: { origin }, others, pay, check }: Stage): Promise<void> {
+  const keyed = await fiveTries(origin, pay('keyed'));
+  await check('Five tries with one key', 'keyed', keyed, {
+    '201 new': 1,
+    '201 replayed': 4,
+    ...ONCE,
+  });
+
+  const bare = await fiveTries(origin, { ...pay('bare'), path: '/unprotected/payments' });
+  await check('Five tries, unprotected', 'bare', bare, {
+    '201 new': 5,
+    orders: 5,
+    charges: 5,
+    booked: 5,
+  });
+
+  const reused = await post(origin, pay('keyed', { amount: 5000 }));
+  await check('The first key again, with another amount', 'keyed', [reused], {
+    '422 refused': 1,
+    ...ONCE,
+  });
+
+  const storm = await Promise.all(
+    Array.from({ length: 50 }, (_, n) => post(n % 2 ? origin : others[0].origin, pay('storm'))),
+  );
+  await check('50 duplicates at once, over two processes', 'storm', storm, {
+    '201 new': 1,
+    '201 replayed': 49,
+    ...ONCE,
+  });
+}
+
+async function showCrashes({ survivor, others, pay, check }: Stage): Promise<void> {
+  console.log('\nA payment saves its order, calls the processor, and books the charge.');
+  for (const [index, boundary] of BOUNDARIES.entries()) {
+    const key = `crash-${index}`;
+    await others[index].dieDuring(pay(key), boundary);
+    await check(`kill -9 ${boundary}`, key, [], LEFT_BY_A_CRASH[boundary]);
+
+    const retry = await post(survivor.origin, pay(key));
+    const answer = boundary === 'after the answer commits' ? '201 replayed' : '201 new';
+    await check('  and the retry, on another process', key, [retry], { [answer]: 1, ...ONCE });
+  }
+}
+
+async function showLateNews({ survivor, pay, check }: Stage): Promise<void> {
+  console.log();
+  const early = await post(survivor.origin, pay('early', { card: 'tok_webhook_first' }));
+  const { status } = JSON.parse(early.text) as { status: string };
+  await check(`The webhook comes before the answer: the payment is ${status}`, 'early', [early], {
+    '201 new': 1,
+    ...ONCE,
+  });
+
+  const lost = await post(survivor.origin, pay('lost', { card: 'tok_flaky' }));
+  await check("The processor's answer is lost, and the client gives up", 'lost', [lost], {
+    '502 refused': 1,
+    ...NOT_BOOKED,
+  });
+  await survivor.reconcile();
+  await check('  and the reconciler finds it in unfinished()', 'lost', [], ONCE);
 }

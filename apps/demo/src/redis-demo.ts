@@ -12,10 +12,8 @@ import {
 } from '../../../libs/local-postgres/src/index.js';
 import { Config } from '../../payments/src/config.js';
 import { withMigratedDatabase } from '../../payments/src/database/data-source.js';
-import {
-  SimulatedProcessor,
-  type ChargeRequest,
-} from '../../payments/src/processor/simulated-processor.js';
+import type { ChargeRequest } from '../../payments/src/processor/processor.types.js';
+import { SimulatedProcessor } from '../../payments/src/processor/simulated-processor.js';
 import { countAnswers, countRows, report } from './scoreboard.js';
 import { fiveTries, payment } from './tries.js';
 

@@ -1,5 +1,6 @@
 import { freePort, ServerProcess } from '../../../libs/local-postgres/src/index.js';
-import { DIE_BEFORE_COMMIT, post, type Call } from './api-client.js';
+import { post, type Call } from './api-client.js';
+import { DIE_AT, type Boundary } from './boundaries.js';
 
 // From the package's root, where npm runs its scripts.
 const DEMO_SERVER = 'build/apps/demo/src/server.js';
@@ -33,11 +34,27 @@ export class SampleProcess {
     await this.server.ready(() => fetch(this.origin, { method: 'HEAD' }));
   }
 
-  /** Sends a call that the process dies in, after the handler and before the commit. */
-  async dieDuring(call: Call): Promise<void> {
-    const headers = { ...call.headers, [DIE_BEFORE_COMMIT]: 'true' };
+  /** What `unfinished()` lists, as JSON. */
+  async unfinished(): Promise<{ key: string; steps: { key: string; result?: unknown }[] }[]> {
+    return JSON.parse(await this.command('unfinished')) as [];
+  }
+
+  /** Runs the reconciler now, on unfinished operations of any age. */
+  async reconcile(): Promise<void> {
+    await this.command('reconcile');
+  }
+
+  /** Sends a call that the process dies in. */
+  async dieDuring(call: Call, boundary: Boundary): Promise<void> {
+    const headers = { ...call.headers, [DIE_AT]: boundary };
     const answer = await post(this.origin, { ...call, headers }).catch(() => undefined);
     if (answer) throw new Error(`The process lived to answer ${answer.status}: ${answer.text}`);
     await this.server.abort();
+  }
+
+  private async command(name: string): Promise<string> {
+    const { status, text } = await post(this.origin, { path: `/demo/${name}`, body: {} });
+    if (status !== 201) throw new Error(`${name} answered ${status}:\n${this.server.output}`);
+    return text;
   }
 }

@@ -2,7 +2,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { queryOnce } from '../../../libs/local-postgres/src/index.js';
 import type { Answer } from './api-client.js';
 
-type Counts = Record<string, number>;
+export type Counts = Record<string, number>;
 
 /** Prints what a scene counted, and fails the process if that is not what it should be. */
 export function report(scene: string, counted: Counts, expected: Counts): void {
@@ -23,16 +23,15 @@ export function countAnswers(answers: Answer[]): Counts {
   return counts;
 }
 
-/** The processor's charges and the app's payments that carry a reference. */
-export async function countRows(
-  databaseUrl: string,
-  reference: string,
-): Promise<{ charges: number; payments: number }> {
-  const [counts] = await queryOnce<{ charges: number; payments: number }>(
+/** For one reference: the app's orders, the processor's charges, and those that the app has booked. */
+export async function countRows(databaseUrl: string, reference: string): Promise<Counts> {
+  const [counts] = await queryOnce<Counts>(
     databaseUrl,
-    `SELECT (SELECT count(*)::int FROM simulated_processor.operations
+    `SELECT count(*)::int AS orders,
+            (SELECT count(*)::int FROM simulated_processor.operations
              WHERE kind = 'charge' AND request ->> 'reference' = $1) AS charges,
-            (SELECT count(*)::int FROM payments WHERE reference = $1) AS payments`,
+            count(*) FILTER (WHERE status IN ('succeeded', 'settled'))::int AS booked
+     FROM payments WHERE reference = $1`,
     [reference],
   );
   return counts;

@@ -6,10 +6,3 @@ export class ApiError extends HttpException {
     super({ statusCode, code, message }, statusCode);
   }
 }
-
-/** The key has expired here, but the processor remembers it and moved no new money. */
-export class AlreadyRecordedError extends ApiError {
-  constructor(record: string) {
-    super(409, 'already_recorded', `This Idempotency-Key already made ${record}. Use a new key.`);
-  }
-}

@@ -5,6 +5,7 @@ import { IdempotencyModule } from 'nestjs-idempotency-keys';
 import { Config } from './config.js';
 import { dataSourceOptions } from './database/data-source.js';
 import { PaymentsModule } from './payments/payments.module.js';
+import { ReconcilerModule } from './reconciler/reconciler.module.js';
 import { RefundsModule } from './refunds/refunds.module.js';
 import { WebhooksModule } from './webhooks/webhooks.module.js';
 
@@ -18,13 +19,12 @@ export class AppModule {
         TypeOrmModule.forRoot(dataSourceOptions(config.databaseUrl)),
         IdempotencyModule.forRoot({
           timeoutMs: config.requestTimeoutMs,
-          // A decline is final. No other failure may use up the key: an earlier try may have
-          // reached the processor, and only a retry with this key can record that money.
-          storeIf: ({ status }) => status === 402,
+          encryption: config.encryptionKeys && { keys: config.encryptionKeys },
         }),
         PaymentsModule,
         RefundsModule,
         WebhooksModule,
+        ReconcilerModule,
       ],
       providers: [
         { provide: Config, useValue: config },

@@ -1,14 +1,32 @@
+export interface Secrets {
+  /** With none, every webhook is refused. */
+  webhookSecret?: string;
+  /** The first seals the stored answers, and all open them. With none, they are not sealed. */
+  encryptionKeys?: string[];
+}
+
 /** The app's settings. A class, so that it is also its own injection token. */
 export class Config {
   readonly host = process.env.HOST || '127.0.0.1';
-  readonly port = integerFromEnv('PORT', 3000, 65_535);
-  readonly requestTimeoutMs = integerFromEnv('REQUEST_TIMEOUT_MS', 15_000, 600_000);
+  readonly port = integerFromEnv('PORT', 3000, 1, 65_535);
+  readonly requestTimeoutMs = integerFromEnv('REQUEST_TIMEOUT_MS', 15_000, 1, 600_000);
+  readonly processorLatencyMs = integerFromEnv('PROCESSOR_LATENCY_MS', 300, 0, 60_000);
+  readonly reconcileAfterMs = integerFromEnv('RECONCILE_AFTER_MS', 600_000, 1, 86_400_000);
+  readonly webhookSecret?: string;
+  readonly encryptionKeys?: string[];
 
   constructor(
     readonly databaseUrl: string,
-    /** With none, every webhook is refused. */
-    readonly webhookSecret = process.env.PROCESSOR_WEBHOOK_SECRET,
-  ) {}
+    fallback: Secrets = {},
+  ) {
+    const { PROCESSOR_WEBHOOK_SECRET: secret, ENCRYPTION_KEYS: keys } = process.env;
+    this.webhookSecret = secret || fallback.webhookSecret;
+    this.encryptionKeys = keys ? keys.split(',').map((key) => key.trim()) : fallback.encryptionKeys;
+  }
+
+  get origin(): string {
+    return `http://${this.host.includes(':') ? `[${this.host}]` : this.host}:${this.port}`;
+  }
 }
 
 export function requireDatabaseUrl(): string {
@@ -20,11 +38,12 @@ export function requireDatabaseUrl(): string {
   return url;
 }
 
-function integerFromEnv(name: string, fallback: number, max: number): number {
+function integerFromEnv(name: string, fallback: number, min: number, max: number): number {
   const text = process.env[name];
   if (!text) return fallback;
-  if (!/^[1-9]\d*$/.test(text) || Number(text) > max) {
-    throw new Error(`${name} must be an integer from 1 to ${max}, not ${JSON.stringify(text)}`);
+  if (!/^\d+$/.test(text) || Number(text) < min || Number(text) > max) {
+    const found = JSON.stringify(text);
+    throw new Error(`${name} must be an integer from ${min} to ${max}, not ${found}`);
   }
   return Number(text);
 }

@@ -9,6 +9,9 @@ try {
     onStopSignal(() => app.close());
     console.log(`Payments API: ${await app.getUrl()}/docs`);
     console.log('For an API key, run: npm run merchant:create -- "Shop name"');
+    if (!config.encryptionKeys) {
+      console.warn('Answers are stored in the clear. To seal them, set ENCRYPTION_KEYS.');
+    }
   } else {
     // Imported only here, so that a deployment never loads the demo credentials.
     const { serveOnPrivateDatabase } = await import('./private-database.js');

@@ -1,3 +1,7 @@
+import { randomBytes } from 'node:crypto';
+import { existsSync } from 'node:fs';
+import { readFile, writeFile } from 'node:fs/promises';
+import { join } from 'node:path';
 import { DataSource } from 'typeorm';
 import { LocalPostgres } from '../../../libs/local-postgres/src/index.js';
 import { AppModule } from './app.module.js';
@@ -10,10 +14,13 @@ const DEMO_WEBHOOK_SECRET = 'demo_secret';
 
 /** Runs the app on a Postgres of its own, with a demo merchant. */
 export async function serveOnPrivateDatabase(): Promise<void> {
-  const postgres = await LocalPostgres.start({ dataDir: process.env.DATA_DIR || '.data/postgres' });
+  const dataDir = process.env.DATA_DIR || '.data/postgres';
+  const postgres = await LocalPostgres.start({ dataDir });
   try {
-    const secret = process.env.PROCESSOR_WEBHOOK_SECRET || DEMO_WEBHOOK_SECRET;
-    const config = new Config(postgres.url, secret);
+    const config = new Config(postgres.url, {
+      webhookSecret: DEMO_WEBHOOK_SECRET,
+      encryptionKeys: [await encryptionKeyIn(dataDir)],
+    });
     const app = await serve(AppModule.forRoot(config), config);
     await addMerchant(app.get(DataSource), 'Demo shop', DEMO_API_KEY);
     onStopSignal(async () => {
@@ -25,6 +32,13 @@ export async function serveOnPrivateDatabase(): Promise<void> {
     await postgres.stop();
     throw error;
   }
+}
+
+/** Made at the first start. A deployment keeps its key away from its data. */
+async function encryptionKeyIn(folder: string): Promise<string> {
+  const file = join(folder, 'encryption-key');
+  if (!existsSync(file)) await writeFile(file, randomBytes(32).toString('base64'), { mode: 0o600 });
+  return readFile(file, 'utf8');
 }
 
 function welcome(url: string, databaseUrl: string): string {

@@ -1,4 +1,7 @@
-import { CreateIdempotencyKeys1798675200000 } from 'nestjs-idempotency-keys';
+import {
+  CreateIdempotencyKeys1798675200000,
+  CreateIdempotencySteps1798761600000,
+} from 'nestjs-idempotency-keys';
 import { DataSource, type DataSourceOptions } from 'typeorm';
 import { LedgerEntry } from '../ledger/ledger-entry.entity.js';
 import { Merchant } from '../merchants/merchant.entity.js';
@@ -6,6 +9,7 @@ import { Payment } from '../payments/payment.entity.js';
 import { Refund } from '../refunds/refund.entity.js';
 import { CreatePayments1798675300000 } from './migrations/1798675300000-create-payments.js';
 import { CreateSimulatedProcessor1798675400000 } from './migrations/1798675400000-create-simulated-processor.js';
+import { PayInSteps1798761700000 } from './migrations/1798761700000-pay-in-steps.js';
 
 export function dataSourceOptions(url: string): DataSourceOptions {
   return {
@@ -21,6 +25,8 @@ export function dataSourceOptions(url: string): DataSourceOptions {
       CreateIdempotencyKeys1798675200000,
       CreatePayments1798675300000,
       CreateSimulatedProcessor1798675400000,
+      CreateIdempotencySteps1798761600000,
+      PayInSteps1798761700000,
     ],
   };
 }

@@ -16,7 +16,11 @@ const POSTINGS = {
 export class LedgerService {
   constructor(@InjectRepository(LedgerEntry) private readonly entries: Repository<LedgerEntry>) {}
 
-  async post(kind: keyof typeof POSTINGS, payment: Payment, amount: number): Promise<void> {
+  async post(
+    kind: keyof typeof POSTINGS,
+    payment: Pick<Payment, 'id' | 'currency'>,
+    amount: number,
+  ): Promise<void> {
     const { debit, credit } = POSTINGS[kind];
     const posting = { postingId: randomUUID(), paymentId: payment.id, currency: payment.currency };
     await this.entries.insert([

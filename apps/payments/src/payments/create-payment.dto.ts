@@ -1,7 +1,7 @@
 import { ApiProperty, ApiPropertyOptional } from '@nestjs/swagger';
 import { IsIn, IsOptional, Matches } from 'class-validator';
 import { CURRENCIES, IsAmount } from '../money.js';
-import { TEST_CARDS, type ChargeRequest } from '../processor/simulated-processor.js';
+import { TEST_CARDS, type ChargeRequest } from '../processor/processor.types.js';
 
 export class CreatePayment implements ChargeRequest {
   @IsAmount()
@@ -15,7 +15,6 @@ export class CreatePayment implements ChargeRequest {
   @IsIn(TEST_CARDS)
   card!: ChargeRequest['card'];
 
-  // Text that Postgres cannot store must be refused before the card is charged, not after.
   @ApiPropertyOptional({ description: 'Your own name for the payment', example: 'order-1' })
   @IsOptional()
   @Matches(/^[^\p{Control}\p{Surrogate}]{1,100}$/u, {

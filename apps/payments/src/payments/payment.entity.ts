@@ -4,7 +4,7 @@ import { Check, Column, Entity, ForeignKey, Unique } from 'typeorm';
 import { Resource } from '../database/resource.entity.js';
 import { Merchant } from '../merchants/merchant.entity.js';
 
-const STATUSES = ['succeeded', 'declined', 'settled'] as const;
+const STATUSES = ['pending', 'succeeded', 'declined', 'canceled', 'settled'] as const;
 
 @Entity('payments')
 @Unique('payments_charge', ['chargeId'])
@@ -19,7 +19,7 @@ export class Payment extends Resource {
   @Column('integer')
   amount!: number;
 
-  @ApiProperty({ description: 'The sum of its refunds' })
+  @ApiProperty({ description: 'The sum of its refunds, pending ones included' })
   @Column('integer')
   refunded!: number;
 
@@ -35,7 +35,7 @@ export class Payment extends Resource {
   @Column('text', { nullable: true })
   reference!: string | null;
 
-  @ApiProperty({ format: 'uuid', description: "The processor's id for this payment" })
-  @Column('uuid', { name: 'charge_id' })
-  chargeId!: string;
+  @ApiProperty({ type: String, nullable: true, description: "The processor's id for this payment" })
+  @Column('uuid', { name: 'charge_id', nullable: true })
+  chargeId!: string | null;
 }

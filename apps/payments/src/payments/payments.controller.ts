@@ -12,7 +12,7 @@ import { ApiBearerAuth, ApiOperation, ApiResponse } from '@nestjs/swagger';
 import type { Response } from 'express';
 import { IdempotencyService, Idempotent } from 'nestjs-idempotency-keys';
 import { ApiKeyGuard, MerchantId } from '../merchants/api-key.guard.js';
-import { PROCESSOR_CALL } from '../processor/processor.module.js';
+import { SimulatedProcessor } from '../processor/simulated-processor.js';
 import { StrictBody } from '../strict-body.js';
 import { CreatePayment } from './create-payment.dto.js';
 import { Payment } from './payment.entity.js';
@@ -24,6 +24,7 @@ import { PaymentsService } from './payments.service.js';
 export class PaymentsController {
   constructor(
     private readonly payments: PaymentsService,
+    private readonly processor: SimulatedProcessor,
     private readonly idempotency: IdempotencyService,
   ) {}
 
@@ -31,7 +32,7 @@ export class PaymentsController {
   @Idempotent()
   @ApiOperation({ summary: 'Charge a card' })
   @ApiResponse({ status: 201, type: Payment, description: 'The card was charged' })
-  @ApiResponse({ status: 402, type: Payment, description: 'The card was declined' })
+  @ApiResponse({ status: 402, type: Payment, description: 'The payment was declined or canceled' })
   @ApiResponse({
     status: 502,
     description: 'The processor did not answer: retry with the same key',
@@ -41,10 +42,15 @@ export class PaymentsController {
     @StrictBody() body: CreatePayment,
     @Res({ passthrough: true }) response: Response,
   ): Promise<Payment> {
-    const processorKey = this.idempotency.deriveKey(PROCESSOR_CALL);
-    const payment = await this.payments.create(merchantId, body, processorKey);
-    // Throwing would roll back the record of the decline.
-    if (payment.status === 'declined') response.status(HttpStatus.PAYMENT_REQUIRED);
+    // Each step commits by itself. A retry skips those that have, and gets their results.
+    const order = await this.idempotency.step('order', () => this.payments.open(merchantId, body));
+    const charge = await this.idempotency.step('charge', ({ key }) =>
+      this.processor.charge(key, { ...body, paymentId: order.id }),
+    );
+    const payment = await this.payments.record(order, charge); // commits with the answer
+
+    // Throwing would undo the record of the decline.
+    if (charge.status !== 'succeeded') response.status(HttpStatus.PAYMENT_REQUIRED);
     return payment;
   }
 

@@ -1,39 +1,48 @@
 import { Injectable } from '@nestjs/common';
 import { InjectRepository } from '@nestjs/typeorm';
+import type { AsJson } from 'nestjs-idempotency-keys';
 import { Repository, type FindOneOptions, type FindOptionsWhere } from 'typeorm';
-import { AlreadyRecordedError, ApiError } from '../api-error.js';
+import { ApiError } from '../api-error.js';
 import { LedgerService } from '../ledger/ledger.service.js';
-import { SimulatedProcessor } from '../processor/simulated-processor.js';
+import type { Verdict } from '../processor/processor.types.js';
 import type { CreatePayment } from './create-payment.dto.js';
 import { Payment } from './payment.entity.js';
+
+/** A pending payment as a step returns it: in JSON, and without its excluded field. */
+export type Order = Omit<AsJson<Payment>, 'merchantId'>;
 
 /** Opens no transaction: under `@Idempotent()`, these repositories are already in the request's. */
 @Injectable()
 export class PaymentsService {
   constructor(
     @InjectRepository(Payment) private readonly payments: Repository<Payment>,
-    private readonly processor: SimulatedProcessor,
     private readonly ledger: LedgerService,
   ) {}
 
-  async create(merchantId: string, request: CreatePayment, processorKey: string): Promise<Payment> {
-    const charge = await this.processor.charge(processorKey, request);
-    const earlier = await this.payments.findOneBy({ chargeId: charge.id });
-    if (earlier) throw new AlreadyRecordedError(`payment ${earlier.id}`);
-
-    const payment = await this.payments.save(
-      this.payments.create({
-        merchantId,
-        amount: request.amount,
-        refunded: 0,
-        currency: request.currency,
-        status: charge.approved ? 'succeeded' : 'declined',
-        reference: request.reference ?? null,
-        chargeId: charge.id,
-      }),
-    );
-    if (charge.approved) await this.ledger.post('charge', payment, payment.amount);
+  async open(merchantId: string, { amount, currency, reference }: CreatePayment): Promise<Payment> {
+    const payment = this.payments.create({
+      merchantId,
+      amount,
+      refunded: 0,
+      currency,
+      status: 'pending',
+      reference: reference ?? null,
+      chargeId: null,
+    });
+    await this.payments.insert(payment);
     return payment;
+  }
+
+  /** The request, a webhook and the reconciler may each bring the verdict. The first one books it. */
+  async record(order: Order | Payment, { status, id: chargeId }: Verdict): Promise<Payment> {
+    const { id } = order;
+    const { affected } = await this.payments.update(
+      { id, status: 'pending' },
+      { status, chargeId },
+    );
+    if (!affected) return this.get({ id });
+    if (status === 'succeeded') await this.ledger.post('charge', order, order.amount);
+    return Object.assign(new Payment(), order, { status, chargeId });
   }
 
   async get(where: FindOptionsWhere<Payment>, lock?: FindOneOptions['lock']): Promise<Payment> {
@@ -42,21 +51,25 @@ export class PaymentsService {
     return payment;
   }
 
-  /** Locks a charged payment until the request commits, so that changes to it take turns. */
-  async lockCharged(where: FindOptionsWhere<Payment>): Promise<Payment> {
+  /** Locks a charged payment until the next commit, so that changes to it take turns. */
+  async lockCharged(where: FindOptionsWhere<Payment>): Promise<Payment & { chargeId: string }> {
     const payment = await this.get(where, { mode: 'pessimistic_write' });
-    if (payment.status === 'declined') {
-      throw new ApiError(409, 'payment_declined', 'This payment was declined: no money moved.');
+    const { status, chargeId } = payment;
+    if (!chargeId || status === 'declined') {
+      throw new ApiError(409, `payment_${status}`, `This payment is ${status}, not charged.`);
     }
-    return payment;
+    return { ...payment, chargeId };
   }
 
-  async addRefunded(payment: Payment, amount: number): Promise<void> {
-    await this.payments.increment({ id: payment.id }, 'refunded', amount);
-    await this.ledger.post('refund', payment, amount);
+  async addRefunded(id: string, amount: number): Promise<void> {
+    await this.payments.increment({ id }, 'refunded', amount);
   }
 
-  async settle(chargeId: string): Promise<void> {
+  async settle(chargeId: string, paymentId?: string): Promise<void> {
+    // An event can overtake the processor's answer. The order is there, since its step has committed.
+    if (paymentId) {
+      await this.record(await this.get({ id: paymentId }), { status: 'succeeded', id: chargeId });
+    }
     const payment = await this.lockCharged({ chargeId });
     // Two events with different ids can report one settlement.
     if (payment.status === 'settled') return;

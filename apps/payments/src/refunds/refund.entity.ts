@@ -4,6 +4,8 @@ import { Check, Column, Entity, ForeignKey, Unique } from 'typeorm';
 import { Resource } from '../database/resource.entity.js';
 import { Payment } from '../payments/payment.entity.js';
 
+const STATUSES = ['pending', 'succeeded', 'declined', 'canceled'] as const;
+
 @Entity('refunds')
 @Unique('refunds_processor_refund', ['processorRefundId'])
 @Check('refunds_amount', 'amount > 0')
@@ -17,7 +19,11 @@ export class Refund extends Resource {
   @Column('integer')
   amount!: number;
 
+  @ApiProperty({ enum: STATUSES })
+  @Column('text', { default: 'succeeded' })
+  status!: (typeof STATUSES)[number];
+
   @Exclude()
-  @Column('uuid', { name: 'processor_refund_id' })
-  processorRefundId!: string;
+  @Column('uuid', { name: 'processor_refund_id', nullable: true })
+  processorRefundId!: string | null;
 }

@@ -1,42 +1,55 @@
 import { Injectable } from '@nestjs/common';
 import { InjectRepository } from '@nestjs/typeorm';
 import { Repository } from 'typeorm';
-import { AlreadyRecordedError, ApiError } from '../api-error.js';
+import { ApiError } from '../api-error.js';
+import { LedgerService } from '../ledger/ledger.service.js';
 import type { Payment } from '../payments/payment.entity.js';
 import { PaymentsService } from '../payments/payments.service.js';
-import { SimulatedProcessor } from '../processor/simulated-processor.js';
+import type { Verdict } from '../processor/processor.types.js';
 import { Refund } from './refund.entity.js';
+
+/** A pending refund, with what the later steps need to know of its payment. */
+export interface Reservation {
+  id: string;
+  chargeId: string;
+  currency: string;
+}
 
 @Injectable()
 export class RefundsService {
   constructor(
     @InjectRepository(Refund) private readonly refunds: Repository<Refund>,
     private readonly payments: PaymentsService,
-    private readonly processor: SimulatedProcessor,
+    private readonly ledger: LedgerService,
   ) {}
 
-  async create(
-    owned: Pick<Payment, 'id' | 'merchantId'>,
-    amount: number,
-    processorKey: string,
-  ): Promise<Refund> {
+  /** Sets the amount aside, so that no other refund can take it while this one is under way. */
+  async reserve(owned: Pick<Payment, 'id' | 'merchantId'>, amount: number): Promise<Reservation> {
     // A key keeps one refund from running twice. The lock keeps two refunds from sharing the rest.
     const payment = await this.payments.lockCharged(owned);
     const left = payment.amount - payment.refunded;
     if (amount > left) {
       throw new ApiError(409, 'refund_exceeds_payment', `Only ${left} is left to refund.`);
     }
+    await this.payments.addRefunded(payment.id, amount);
+    const refund = this.refunds.create({ paymentId: payment.id, amount, status: 'pending' });
+    await this.refunds.insert(refund);
+    return { id: refund.id, chargeId: payment.chargeId, currency: payment.currency };
+  }
 
-    const { id } = await this.processor.refund(processorKey, {
-      chargeId: payment.chargeId,
-      amount,
-    });
-    const earlier = await this.refunds.findOneBy({ processorRefundId: id });
-    if (earlier) throw new AlreadyRecordedError(`refund ${earlier.id}`);
-
-    await this.payments.addRefunded(payment, amount);
-    return this.refunds.save(
-      this.refunds.create({ paymentId: payment.id, amount, processorRefundId: id }),
+  /** The request and the reconciler may each bring the verdict. The first one books it. */
+  async record({ id, currency }: Reservation, verdict: Verdict): Promise<Refund> {
+    const { affected } = await this.refunds.update(
+      { id, status: 'pending' },
+      { status: verdict.status, processorRefundId: verdict.id },
     );
+    const refund = await this.refunds.findOneByOrFail({ id });
+    if (!affected) return refund;
+
+    const { paymentId, amount, status } = refund;
+    if (status === 'succeeded')
+      await this.ledger.post('refund', { id: paymentId, currency }, amount);
+    else await this.payments.addRefunded(paymentId, -amount);
+    return refund;
   }
 }

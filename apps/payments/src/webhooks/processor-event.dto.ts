@@ -1,5 +1,5 @@
-import { ApiProperty } from '@nestjs/swagger';
-import { IsString, IsUUID } from 'class-validator';
+import { ApiProperty, ApiPropertyOptional } from '@nestjs/swagger';
+import { IsOptional, IsString, IsUUID } from 'class-validator';
 
 /** Unknown fields are allowed: the processor may add some at any time. */
 export class ProcessorEvent {
@@ -17,4 +17,9 @@ export class ProcessorEvent {
   @ApiProperty({ format: 'uuid' })
   @IsUUID()
   chargeId!: string;
+
+  @ApiPropertyOptional({ format: 'uuid', description: 'Our id, as it was sent with the charge' })
+  @IsOptional()
+  @IsUUID()
+  paymentId?: string;
 }

@@ -19,7 +19,7 @@ import { SIGNATURE_HEADER } from './signature.js';
 export class WebhooksController {
   constructor(private readonly payments: PaymentsService) {}
 
-  /** An event that overtakes its payment gets 404, which is not stored: the redelivery runs. */
+  /** An event about an unknown payment gets 404, which is not stored: its redelivery runs. */
   @Post('processor')
   @HttpCode(HttpStatus.NO_CONTENT)
   @Idempotent(
@@ -31,6 +31,7 @@ export class WebhooksController {
   @ApiOperation({ summary: "Take the processor's signed events" })
   @ApiHeader({ name: SIGNATURE_HEADER, required: true })
   async receive(@Body(ValidationPipe) event: ProcessorEvent): Promise<void> {
-    if (event.type === 'charge.settled') await this.payments.settle(event.chargeId);
+    if (event.type === 'charge.settled')
+      await this.payments.settle(event.chargeId, event.paymentId);
   }
 }
