@@ -6,7 +6,7 @@ import { REQUEST_TIMEOUT_MS } from './fleet.js';
 import type { Workload } from './workload.js';
 
 const CUTS_IN_A_ROW = 10;
-const MANY_KEYS = 100;
+const MANY_KEYS = 64;
 const PATIENCE_MS = 30_000;
 
 const LOCK_CONNECTION = `application_name = 'idempotency locks'
@@ -36,14 +36,16 @@ export const FAULTS: Record<string, (targets: Targets) => Promise<void>> = {
   'app frozen past its timeout': ({ sample }) => freeze(sample, REQUEST_TIMEOUT_MS * 2),
 
   'app frozen while it holds many keys': async ({ sample, postgres, workload }) => {
-    const payments: Promise<void>[] = [];
-    await repeatUntilFound('Holding many keys', () => {
-      for (let n = 0; n < MANY_KEYS / 2 && payments.length < MANY_KEYS * 10; n++) {
-        payments.push(workload.paySlowly(sample.origin));
-      }
-      return queryOnce(postgres.url, HOLDERS_OF_MANY_KEYS);
+    let isFull = false;
+    const clients = Array.from({ length: MANY_KEYS * 1.5 }, async () => {
+      while (!isFull) await workload.paySlowly(sample.origin);
     });
-    await Promise.all([freeze(sample, REQUEST_TIMEOUT_MS * 2), ...payments]);
+    const frozen = repeatUntilFound('Holding many keys', () =>
+      queryOnce(postgres.url, HOLDERS_OF_MANY_KEYS),
+    )
+      .finally(() => (isFull = true))
+      .then(() => freeze(sample, REQUEST_TIMEOUT_MS * 2));
+    await Promise.all([frozen, ...clients]);
   },
 
   'app shut down': async ({ sample }) => {

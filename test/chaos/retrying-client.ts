@@ -18,7 +18,7 @@ export class RetryingClient {
   async send(operation: Operation, random: Random, firstOrigin?: string): Promise<void> {
     const deadline = Date.now() + GIVE_UP_MS;
     let answer = await this.tryOnce(operation, random, firstOrigin);
-    for (let pauseMs = 20; !isFinal(answer); pauseMs = Math.min(pauseMs * 2, 400)) {
+    for (let pauseMs = 20; !isFinal(answer); pauseMs = Math.min(pauseMs * 2, 1_000)) {
       if (Date.now() > deadline) {
         throw new Error(`No final answer to ${operation.kind} ${operation.key}: ${answer?.text}`);
       }

@@ -1,7 +1,8 @@
 import { execFile } from 'node:child_process';
-import { mkdtemp, rm } from 'node:fs/promises';
+import { mkdtemp, readFile, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
+import ts from 'typescript';
 import { post } from '../../apps/demo/src/api-client.js';
 import { SampleProcess } from '../../apps/demo/src/sample-process.js';
 import { payment } from '../../apps/demo/src/tries.js';
@@ -17,9 +18,17 @@ async function buildReleasedSample(folder) {
   const archive = join(folder, 'source.tar');
   await run('git', ['archive', '--output', archive, RELEASE, 'apps/payments', 'tsconfig.json']);
   await run('tar', ['-xf', archive, '-C', folder]);
-  const project = join(folder, 'apps/payments/tsconfig.app.json');
-  const flags = ['--noResolve', '--noCheck', '--rootDir', folder, '--outDir', folder];
-  await run(process.execPath, ['node_modules/typescript/bin/tsc', '-p', project, ...flags]);
+  const { compilerOptions } = ts.readConfigFile(
+    join(folder, 'tsconfig.json'),
+    ts.sys.readFile,
+  ).config;
+  for (const file of ts.sys.readDirectory(folder, ['.ts'])) {
+    const code = ts.transpile(await readFile(file, 'utf8'), {
+      ...compilerOptions,
+      module: 'es2022',
+    });
+    await writeFile(file.replace(/ts$/, 'js'), code);
+  }
   return join(folder, 'apps/payments/src');
 }
 

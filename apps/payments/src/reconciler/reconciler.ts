@@ -4,15 +4,13 @@ import {
   type OnApplicationBootstrap,
   type OnModuleDestroy,
 } from '@nestjs/common';
-import { IdempotencyService } from 'nestjs-idempotency-keys';
+import { IdempotencyService, type UnfinishedOperation } from 'nestjs-idempotency-keys';
 import { exhaustMap, interval, type Subscription } from 'rxjs';
 import { Config } from '../config.js';
 import { PaymentsService, type Order } from '../payments/payments.service.js';
 import { CANCELED } from '../processor/processor.types.js';
 import { SimulatedProcessor } from '../processor/simulated-processor.js';
 import { RefundsService, type Reservation } from '../refunds/refunds.service.js';
-
-type Operation = Awaited<ReturnType<IdempotencyService['unfinished']>>[number];
 
 const LONGEST_PAUSE_MS = 60_000;
 
@@ -50,14 +48,14 @@ export class Reconciler implements OnApplicationBootstrap, OnModuleDestroy {
   }
 
   /** Resolved operations stay listed until they expire, and must not hide the newer ones. */
-  async allUnfinished(olderThanMs: number): Promise<Operation[]> {
+  async allUnfinished(olderThanMs: number): Promise<UnfinishedOperation[]> {
     for (let limit = 100; ; limit *= 10) {
       const operations = await this.idempotency.unfinished({ olderThanMs, limit });
       if (operations.length < limit) return operations;
     }
   }
 
-  private async resolve(operation: Operation): Promise<void> {
+  private async resolve(operation: UnfinishedOperation): Promise<void> {
     const [first, call] = operation.steps;
     // No retry starts after the expiry, and the last one that did is over a timeout later.
     const isOver = Date.now() > operation.expiresAt.getTime() + this.config.requestTimeoutMs;
