@@ -129,6 +129,25 @@ describe.each(Object.entries(QUEUES))('a hand-over through %s', (_, makeQueue) =
   });
 });
 
+test('a mutex that is free again still protects while its last holder commits', async () => {
+  await t.sql(`
+    INSERT INTO charges (amount) VALUES (100);
+    CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS
+      $$ BEGIN PERFORM pg_sleep(0.2); RETURN NULL; END $$;
+    CREATE CONSTRAINT TRIGGER slow_commit AFTER INSERT ON charges INITIALLY DEFERRED
+      FOR EACH ROW EXECUTE FUNCTION dawdle()`);
+  const [mutex, released] = [new Mutex(), gate()];
+  t.script.handler = async ({ charges, run }) => {
+    if (run === 2) await released.pass().then(() => sleep(20));
+    else await released.reached;
+    await mutex.runExclusive(() => debit(charges)).finally(released.open);
+  };
+  const answers = await Promise.all([as('/run', 'alice'), as('/run', 'bob')]);
+  await t.sql('DROP FUNCTION dawdle CASCADE');
+  expect(answers.map(({ status }) => status).sort()).toEqual([201, 409]);
+  expect(await balance()).toBe(0);
+});
+
 test('a busy handler may derive one key again and again', async () => {
   const bothDone = gate();
   let done = 0;

@@ -5,6 +5,12 @@ import type { Frame } from './frame.js';
 /** The woken request may hold a lock that its waker needs, and nothing would see that deadlock. */
 const PATIENCE_MS = 5_000;
 
+/** A commit that takes longer may be waiting for the reader, and must not hold up the instance. */
+const COMMIT_PATIENCE_MS = 1_000;
+
+const WRITTEN_TABLE =
+  /\b(?:INSERT\s+INTO|(?<!(?:FOR|KEY)\s)UPDATE|DELETE\s+FROM)\s+(?:"?\w+"?\.)?"?(\w+)/i;
+
 /** A transaction that has uncommitted writes. */
 export interface Waker {
   /** The same for all the transactions of one request. */
@@ -19,6 +25,8 @@ export interface Waker {
  */
 export class HandOver {
   private answered?: { waker: Waker; frame: Frame };
+  private readonly written = new WeakMap<Waker, Set<string>>();
+  private readonly commits = new Map<Promise<void>, { tables: string[]; until: number }>();
   private readonly clear = (): void => (this.answered = undefined);
 
   /** Called from a promise, so the tick comes after all the promises that follow from it. */
@@ -38,5 +46,28 @@ export class HandOver {
       const reason = `A shared lock or queue woke this request after another's work, which ${what}.`;
       throw new IdempotencyException('idempotency_unavailable', reason);
     });
+  }
+
+  /**
+   * A mutex that is free again wakes nobody, though its last holder may still be committing. So a
+   * read waits for the commits under way that wrote to a table which it names.
+   */
+  beforeStatement(sender: Waker, sql: string): Promise<unknown> | undefined {
+    const table = WRITTEN_TABLE.exec(sql)?.[1].toLowerCase();
+    if (table) this.written.set(sender, (this.written.get(sender) ?? new Set<string>()).add(table));
+    if (table || this.commits.size === 0) return undefined;
+    const [text, now] = [sql.toLowerCase(), performance.now()];
+    const awaited = [...this.commits].flatMap(([commit, { tables, until }]) =>
+      until > now && tables.some((name) => text.includes(name)) ? commit : [],
+    );
+    return awaited.length ? within(COMMIT_PATIENCE_MS, Promise.allSettled(awaited)) : undefined;
+  }
+
+  noteCommit(sender: Waker, commit: Promise<void>): void {
+    const tables = [...(this.written.get(sender) ?? [])];
+    if (!this.written.delete(sender)) return;
+    this.commits.set(commit, { tables, until: performance.now() + COMMIT_PATIENCE_MS });
+    const forget = (): boolean => this.commits.delete(commit);
+    commit.then(forget, forget);
   }
 }

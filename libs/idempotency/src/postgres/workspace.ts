@@ -60,6 +60,8 @@ export class Workspace implements Waker {
     if (isEarly && kind === 'read' && !own && stack.state === 'open') return undefined;
     const waiting = this.waitForWaker();
     if (waiting) await waiting;
+    const committing = this.shared.handOver.beforeStatement(this, statement.sql);
+    if (committing) await committing;
 
     const perform = async (home: Frame, top: Frame): Promise<unknown> => {
       if (!transaction.isConnected && top.state === 'open') await transaction.connect();
@@ -194,7 +196,9 @@ export class Workspace implements Waker {
 
   /** Commits what has been written, with the statements. The next statement begins anew. */
   commit(statements: Statement[], isSmall: boolean): Promise<void> {
-    return this.transaction.inQueue(() => this.transaction.commit(statements, isSmall));
+    const commit = this.transaction.inQueue(() => this.transaction.commit(statements, isSmall));
+    this.shared.handOver.noteCommit(this, commit);
+    return commit;
   }
 
   /** `ended` follows the last commit, and sends later statements to the pool. Never rejects. */
