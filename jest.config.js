@@ -33,6 +33,8 @@ const project = (displayName, included, excluded = []) => ({
   moduleNameMapper: {
     // @fastify/middie requires an ES module, which Jest cannot load before Node 24.9. Nest's copy is CommonJS.
     '^path-to-regexp$': '<rootDir>/node_modules/path-to-regexp',
+    // So does @fastify/static, which Mercurius loads for a page that no test asks for.
+    '^content-disposition$': '<rootDir>/node_modules/content-disposition',
     '^nestjs-idempotency-keys$': `${source}/index.ts`,
     '^nestjs-idempotency-keys/redis$': `${source}/redis/index.ts`,
     '^nestjs-idempotency-keys/(client|testing)$': `${source}/$1/index.ts`,

@@ -1,6 +1,7 @@
 import { mkdir, readdir, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { startAppProcess } from '../support/app-process.js';
+import { createDatabase } from '../support/database.js';
 import { newKey, send } from '../support/http-client.js';
 import {
   copyCheckout,
@@ -12,7 +13,7 @@ import {
   run,
 } from '../support/outside-install.js';
 import { startRedis } from '../support/redis.js';
-import { NEST_10, NEST_11, NEST_12, REDIS_ONLY } from './stacks.js';
+import { GRAPHQL, NEST_10, NEST_11, NEST_12, REDIS_ONLY } from './stacks.js';
 import { describeRunningApp } from './suite/running-app.js';
 import { describeTarball } from './suite/tarball.js';
 import { buildApp, installedPackages } from './users-app.js';
@@ -88,7 +89,14 @@ describe('an app with the Redis store alone', () => {
   });
 
   test('installs none of the other optional peers', async () => {
-    const optional = ['ioredis', 'typeorm', 'pg', '@nestjs/microservices'];
+    const optional = [
+      'ioredis',
+      'typeorm',
+      'pg',
+      '@nestjs/microservices',
+      '@nestjs/graphql',
+      'graphql',
+    ];
     const installed = await installedPackages(folder);
     expect(optional.filter((name) => installed.includes(name))).toEqual(['ioredis']);
   });
@@ -100,6 +108,34 @@ describe('an app with the Redis store alone', () => {
       sent.push((await send(`${app.url}/emails`, { key })).json.sent);
     }
     expect(sent).toEqual([1, 1, 2]);
+  });
+});
+
+describe('a GraphQL app on the lowest @nestjs/graphql', () => {
+  let folder;
+
+  beforeAll(() => {
+    folder = join(workspace, 'graphql');
+    return buildApp(folder, 'graphql-app', GRAPHQL, tarball);
+  }, INSTALL_TIMEOUT_MS);
+
+  test('replays a mutation in another process, and refuses with a code', async () => {
+    const { url } = await createDatabase();
+    const answers = [];
+    for (const amounts of [[5], [5, 6]]) {
+      const app = await startAppProcess([join(folder, 'dist/main.js')], { DATABASE_URL: url });
+      try {
+        for (const amount of amounts) {
+          const query = `mutation { charge(amount: ${amount}) { ... on Charge { id createdAt } } }`;
+          answers.push((await send(`${app.url}/graphql`, { key: 'k', body: { query } })).json);
+        }
+      } finally {
+        await app.server.abort();
+      }
+    }
+    const first = { data: { charge: { id: 1, createdAt: expect.stringMatching(/Z$/) } } };
+    const refused = { errors: [{ extensions: { code: 'idempotency_key_reused' } }] };
+    expect(answers).toMatchObject([first, answers[0], refused]);
   });
 });
 

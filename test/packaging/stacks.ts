@@ -84,6 +84,21 @@ export const NEST_12 = {
   },
 };
 
+export const GRAPHQL = {
+  type: 'commonjs',
+  compilerOptions: nest10Options,
+  dependencies: {
+    ...nestPackages('10', 'common', 'core', 'platform-express', 'typeorm'),
+    '@nestjs/graphql': lowestAllowed('@nestjs/graphql'),
+    '@nestjs/apollo': '12',
+    '@apollo/server': '4',
+    graphql: '16',
+    typeorm: '0.3',
+    pg: '8',
+    typescript: '5',
+  },
+};
+
 export const REDIS_ONLY = {
   type: 'commonjs',
   // Checks our declarations too: they must name nothing of TypeORM's or pg's.

@@ -21,7 +21,7 @@ export async function identifyRequest(
   context: ExecutionContext,
 ): Promise<RecordId | undefined> {
   const request = context.getArgByIndex<HttpRequest>(0);
-  const { key: source, clientId, consumer } = options;
+  const { key: source } = options;
   const sent =
     typeof source === 'string'
       ? readKeyHeader(rawRequest(request).rawHeaders, source)
@@ -32,11 +32,16 @@ export async function identifyRequest(
   }
   const key = keyText(sent);
   if (!PRINTABLE_ASCII.test(key)) throw invalidKey('must be printable ASCII');
+  return { clientId: await scopeOf(options, context), key };
+}
 
-  if (consumer !== undefined) return { clientId: consumerScope(consumer), key };
-  if (typeof clientId === 'function')
-    return { clientId: clientScope(await clientId(context)), key };
-  return { clientId: clientScope(clientId ?? userId(request)), key };
+export async function scopeOf(
+  { clientId, consumer }: Route['options'],
+  context: ExecutionContext,
+): Promise<string> {
+  if (consumer !== undefined) return consumerScope(consumer);
+  if (typeof clientId === 'function') return clientScope(await clientId(context));
+  return clientScope(clientId ?? userId(context.switchToHttp().getRequest()));
 }
 
 function userId({ user }: HttpRequest): unknown {

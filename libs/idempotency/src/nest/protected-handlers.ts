@@ -9,6 +9,10 @@ import {
 import { ApplicationConfig, HttpAdapterHost, ModulesContainer } from '@nestjs/core';
 import type { Observable } from 'rxjs';
 import { Engine } from '../core/engine.js';
+import { KnownClasses } from '../graphql/known-classes.js';
+import { describeMutation } from '../graphql/mutation.js';
+import { ProtectedMutation } from '../graphql/protected-mutation.js';
+import { findEntities } from './find-entities.js';
 import { holdFastifyAnswers } from '../http/fastify-edge.js';
 import { ProtectedRequest } from '../http/protected-request.js';
 import { describeRoute, isSafeMethod } from '../http/route.js';
@@ -43,6 +47,8 @@ const lastInterceptor: NestInterceptor = {
 @Injectable()
 export class ProtectedHandlers implements Protector, OnModuleInit {
   private readonly byController = new Map<object, Map<string | undefined, Protect>>();
+  /** Found at the first mutation, when the schema and the data sources are complete. */
+  private classes?: Promise<KnownClasses>;
 
   constructor(
     @Inject(MODULE_OPTIONS) options: IdempotencyModuleOptions,
@@ -56,6 +62,14 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
       if (!handler.options) continue;
       placeInterceptors(handler, lastInterceptor);
       if (handler.isMessageHandler) continue;
+      if (handler.isMutation) {
+        const mutation = describeMutation(handler, options);
+        this.register(handler, (context) => {
+          this.classes ??= KnownClasses.of(findEntities(modules, options.dataSource));
+          return new ProtectedMutation(engine, mutation, this.classes, context);
+        });
+        continue;
+      }
       const route = describeRoute(handler, options);
       documentInSwagger(handler, route);
       this.register(handler, (context) =>

@@ -8,6 +8,7 @@ export interface Handler {
   label: string;
   method: object;
   isMessageHandler: boolean;
+  isMutation: boolean;
   /** The class's and the method's, merged; absent if neither is decorated. */
   options?: IdempotentOptions;
 }

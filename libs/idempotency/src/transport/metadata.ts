@@ -11,6 +11,7 @@ export const NEST = {
   extras: 'microservices:pattern_extras',
   handlerType: 'microservices:handler_type',
   transport: 'microservices:transport',
+  resolverType: 'graphql:resolver_type',
 } as const;
 
 /** On a class, or on a prototype and a method's name, where no other decorator can lose it. */

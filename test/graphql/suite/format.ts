@@ -1,0 +1,104 @@
+import { hash } from 'node:crypto';
+import { GraphQLSchemaHost } from '@nestjs/graphql';
+import fc from 'fast-check';
+import { KnownClasses } from '../../../libs/idempotency/src/graphql/known-classes.js';
+import { readResult } from '../../../libs/idempotency/src/graphql/read-result.js';
+import { writeResult } from '../../../libs/idempotency/src/graphql/write-result.js';
+import { codesOf, useServer } from '../server.js';
+
+// Records outlive a release. If one of these has to change, the old form must still be read.
+const KEY = '["k","charge"]';
+const FINGERPRINT = hash(
+  'sha256',
+  '["graphql","charge",{"amount":5,"card":{"number":"42","year":2030}},1]',
+);
+const BODY =
+  '{"value":[0],"nodes":[["object",[["id",7],["amount",5],["createdAt",[1]],["serial",[2]],' +
+  '["fee",[3]],["cardNumber"],["parent",[0]],["rest",[4]]],"type:Receipt"],' +
+  '["date","86400000"],["bigint","1180591620717411303424"],["scalar","\\"0.29\\"","Money"],' +
+  '["list",[null,[5],[6],[7],[8],[9],[10]]],["undefined"],["number","NaN"],["bytes","aGk="],' +
+  '["set",[true]],["map",[["a",1]]],["object",[["b","c"]]]]}';
+
+export function describeFormat() {
+  const t = useServer();
+  const charge = () =>
+    t.mutate(`charge(amount: 5, card: { number: "42" }, idempotencyKey: "k") {
+      createdAt serial fee label parent { id } }`);
+  const store = (body) =>
+    t.sql(
+      `INSERT INTO idempotency_keys (client_id, key, fingerprint, status, headers, body, created_at, expires_at)
+       VALUES ('alice', $1, decode($2, 'hex'), 200, '{}', $3, now(), now() + interval '1 day')`,
+      [KEY, FINGERPRINT, Buffer.from(body)],
+    );
+
+  test('is written as it is pinned here', async () => {
+    const rest = [
+      null,
+      undefined,
+      NaN,
+      Buffer.from('hi'),
+      new Set([true]),
+      new Map([['a', 1]]),
+      { b: 'c' },
+    ];
+    t.script.run = (receipt) =>
+      Object.assign(receipt, { id: 7, createdAt: new Date(86_400_000), parent: receipt, rest });
+    await charge();
+    expect(
+      await t.sql(`SELECT key, encode(fingerprint, 'hex') AS fingerprint, status,
+                   convert_from(body, 'UTF8') AS body FROM idempotency_keys`),
+    ).toEqual([{ key: KEY, fingerprint: FINGERPRINT, status: 200, body: BODY }]);
+  });
+
+  test('is replayed as it is pinned here', async () => {
+    await store(BODY);
+    expect((await charge()).data.charge).toEqual({
+      createdAt: '1970-01-02T00:00:00.000Z',
+      serial: '1180591620717411303424',
+      fee: '0.29',
+      label: 'Receipt 7',
+      parent: { id: 7 },
+    });
+    expect(t.script.calls).toBe(0);
+  });
+
+  test('a class that this instance lacks is refused, and nothing runs again', async () => {
+    await store(BODY.replace('type:Receipt', 'type:Newer'));
+    expect(codesOf(await charge())).toEqual(['idempotency_unavailable']);
+    expect(t.script.calls).toBe(0);
+  });
+
+  test('any plain value comes back equal', async () => {
+    const classes = new KnownClasses([]);
+    const info = { fieldName: 'field', returnType: { parseValue() {} } };
+    const values = fc.anything({ withBigInt: true, withDate: true, withMap: true, withSet: true });
+    await fc.assert(
+      fc.asyncProperty(values, async (value) => {
+        const json = JSON.stringify(await writeResult(value, info, classes));
+        expect(readResult(JSON.parse(json), undefined, classes)).toEqual(value);
+      }),
+      { seed: 14, numRuns: 300, examples: [[-0], [JSON.parse('{"__proto__":{"a":1}}')]] },
+    );
+  });
+
+  test('code that reads an excluded property fails, and copying skips it', () => {
+    const stored = { value: [0], nodes: [['object', [['id', 1], ['ownerId']]]] };
+    const result = readResult(stored, t.app.get(GraphQLSchemaHost).schema, new KnownClasses([]));
+    expect(() => result.ownerId).toThrow('"ownerId" is marked @Exclude()');
+    expect({ ...result }).toEqual({ id: 1 });
+  });
+
+  test('a name that two classes share names neither', () => {
+    const [A, B] = [class {}, class {}];
+    const classes = new KnownClasses([
+      ['type:X', A],
+      ['type:X', B],
+      ['entity:B', B],
+    ]);
+    expect([new A(), new B()].map((value) => classes.nameOf(value))).toEqual([
+      undefined,
+      'entity:B',
+    ]);
+    expect(classes.prototypeOf('type:X')).toBeUndefined();
+  });
+}
