@@ -68,6 +68,7 @@ const Attempt = createUnionType({ name: 'Attempt', types: () => [Receipt, Declin
 class Card {
   @Field(() => String) number;
   @Field(() => Int, { defaultValue: 2030 }) year;
+  @Field(() => [scalars.Money], { nullable: true }) limits;
 }
 
 /** The same schema, for the apps that start from it. */
@@ -75,7 +76,7 @@ export const typeDefs = `
   scalar DateTime
   scalar Money
   scalar Big
-  input Card { number: String!, year: Int! = 2030 }
+  input Card { number: String!, year: Int! = 2030, limits: [Money!] }
   type Receipt {
     id: Int!, amount: Int!, createdAt: DateTime, serial: Big, fee: Money, cardNumber: String
     parent: Receipt, label: String!, storedAmount: Int, year: Int, className: String

@@ -63,6 +63,16 @@ export function describeKeys(t) {
     expect(retry).toEqual({ data: { paid: { id: first.data.charge.id, amount: 5 } } });
   });
 
+  test('an argument whose class hides its value is compared too', async () => {
+    const pay = (limit) =>
+      t.mutate(`charge(amount: 5, card: { number: "42", limits: ["${limit}"] }) { id }`, {
+        key: 'a',
+      });
+    const first = await pay('1.50');
+    expect(await pay('1.5')).toEqual({ data: first.data });
+    expect(codesOf(await pay('2.50'))).toEqual(['idempotency_key_reused']);
+  });
+
   test.each([
     ['other arguments', withKey('a', 6), {}, 'idempotency_key_reused', 422],
     ['no key', CHARGE, {}, 'idempotency_key_missing', 400],

@@ -7,6 +7,7 @@ import { invalidKey, isAbsent, keyText, MAX_ID_LENGTH } from '../core/identity.j
 import { readKeyHeader } from '../http/key-header.js';
 import { scopeOf } from '../http/request-identity.js';
 import { type HttpRequest, rawRequest } from '../http/request.js';
+import { comparableArguments } from './comparable-arguments.js';
 import { type Call, isInBatch, type Mutation } from './mutation.js';
 
 const KEY_ARGUMENT = 'idempotencyKey';
@@ -38,7 +39,9 @@ export async function identifyCall(
     throw invalidKey(`is over ${MAX_ID_LENGTH} characters together with the field's name`);
   }
   const id = { clientId: await scopeOf(options, context), key };
-  const compared = options.fingerprint ? await options.fingerprint(context) : args;
+  const compared = options.fingerprint
+    ? await options.fingerprint(context)
+    : comparableArguments(args, call.info);
   // With the count, an alias that is sent again alone cannot pass for the one that had its place.
   return { id, fingerprint: fingerprintOf('graphql', fieldName, compared, aliases.length) };
 }

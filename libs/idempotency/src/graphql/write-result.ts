@@ -5,12 +5,18 @@ import type {
   GraphQLResolveInfo,
   GraphQLScalarType,
   GraphQLSchema,
-  GraphQLType,
-  GraphQLUnionType,
 } from 'graphql';
 import { type Replacer, withoutExcluded } from '../core/json.js';
 import type { KnownClasses } from './known-classes.js';
 import type { Member, Node, Slot, StoredResult } from './result-format.js';
+import {
+  classPrototypes,
+  hasMethods,
+  hasPrivateMembers,
+  isAbstract,
+  isScalar,
+  namedType,
+} from './shapes.js';
 
 /** Where a value stands in the result, and its type there if the schema shows it. */
 interface Place {
@@ -113,38 +119,6 @@ function assertRestorable(prototypes: object[], isKnown: boolean, place: Place):
 
 function cannotStore({ path }: Place, what: string, fix: string): Error {
   return new TypeError(`@Idempotent() cannot store ${what} at ${path} for a replay. ${fix}`);
-}
-
-/** The prototypes between an object and `Object.prototype`, of whichever realm. */
-function classPrototypes(value: object): object[] {
-  const prototype = Object.getPrototypeOf(value) as object | null;
-  return prototype && Object.getPrototypeOf(prototype)
-    ? [prototype, ...classPrototypes(prototype)]
-    : [];
-}
-
-function hasMethods(prototype: object): boolean {
-  return Reflect.ownKeys(prototype).some((name) => name !== 'constructor');
-}
-
-/** Only a constructor can give these to an object, and only the source shows them. */
-function hasPrivateMembers({ constructor }: object): boolean {
-  return String(constructor).includes('this.#');
-}
-
-// Types are told apart by shape, so that this file loads in an app without `graphql`.
-
-function isScalar(type?: GraphQLNamedType): type is GraphQLScalarType {
-  return !!type && 'parseValue' in type;
-}
-
-/** Its `resolveType` may ask for the class. */
-function isAbstract(type?: GraphQLNamedType): type is GraphQLUnionType {
-  return !!type && 'resolveType' in type;
-}
-
-function namedType(type: GraphQLType): GraphQLNamedType {
-  return 'ofType' in type ? namedType(type.ofType) : type;
 }
 
 /** In a union or an interface, it is known only if all the members that have the field agree. */
