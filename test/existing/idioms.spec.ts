@@ -88,8 +88,8 @@ const REPOSITORY_IDIOMS = [
   [
     'a locking read with useTransaction()',
     ({ accounts }) =>
-      accounts.createQueryBuilder().useTransaction(true).setLock('pessimistic_write').getCount(),
-    { result: 2 },
+      accounts.createQueryBuilder().useTransaction(true).setLock('pessimistic_write').getMany(),
+    { result: [{ id: "a" }, { id: "b" }] },
   ],
   [
     'a function that writes, and one that raises',
