@@ -12,7 +12,7 @@ export const causeOf = (error) => error.code ?? error.message;
 
 /** The accounts `a` and `b` hold 100 each, and the other tables are empty. */
 const RESET = `
-  DELETE FROM orders; DELETE FROM charges; DELETE FROM accounts;
+  DELETE FROM lines; DELETE FROM orders; DELETE FROM charges; DELETE FROM accounts;
   SELECT setval('charges_id_seq', 1, false), setval('lines_id_seq', 1, false);
   INSERT INTO accounts VALUES ('a'), ('b')`;
 
@@ -23,6 +23,8 @@ const ROWS = `SELECT
   ARRAY(SELECT concat_ws(' ', id, state, CASE WHEN "deletedAt" IS NOT NULL THEN 'deleted' END)
         FROM orders ORDER BY 1) AS orders,
   ARRAY(SELECT concat_ws(' ', "orderId", product) FROM lines ORDER BY 1) AS lines`;
+
+const expectSuccess = ({ status }) => expect(status === 201 || logs.join('\n')).toBe(true);
 
 /** An app that runs one handler on an undecorated route and on a decorated one, from the same rows. */
 export function useBothWays(config = {}) {
@@ -46,11 +48,10 @@ export function useBothWays(config = {}) {
   /** Expects a success with the same result and rows both ways, and resolves to them. */
   async function same(handler, options) {
     const without = await plain(handler, options);
-    expect([without.status, logs]).toEqual([201, expect.anything()]);
-    expect({ ...(await decorated(handler, options)), logs: [...logs] }).toEqual({
-      ...without,
-      logs: expect.anything(),
-    });
+    expectSuccess(without);
+    const under = await decorated(handler, options);
+    expectSuccess(under);
+    expect(under).toEqual(without);
     return without;
   }
 

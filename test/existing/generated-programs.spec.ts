@@ -13,20 +13,19 @@ async function compare(programs) {
   const untouched = await plain(() => {}, options);
   const tally = { same: 0, refused: 0 };
   const property = fc.asyncProperty(programs, async (program) => {
-    const undoneBeside = new Set();
-    const without = await plain(
-      ({ dataSource }) => interpret(program, dataSource, undoneBeside),
-      options,
-    );
+    const notes = new Set();
+    const without = await plain(({ dataSource }) => interpret(program, dataSource, notes), options);
     expect(without.status).toBe(201);
     // Inside a transaction() callback, plain repositories are meant to share its fate.
-    fc.pre(!undoneBeside.has('transaction'));
+    fc.pre(!notes.has('transaction undone'));
+    // TypeORM then rolls back the outer transaction, whose remaining statements commit one by one.
+    fc.pre(!notes.has('failed start'));
 
     const under = await decorated(({ dataSource }) => interpret(program, dataSource), options);
-    const mayBeRefused = program.length > 1 || undoneBeside.has('handMade');
+    const mayBeRefused = program.length > 1 || notes.has('handMade undone');
     if (mayBeRefused && under.status === 500) {
       expect(under).toEqual({ ...untouched, status: 500 });
-      expect(logs.join()).toMatch(/transaction/);
+      expect(logs.join()).toMatch(/Inner transactions overlapped/);
       tally.refused++;
     } else {
       expect(under).toEqual(without);

@@ -4,7 +4,7 @@ import { causeOf, fail, swallow, useBothWays } from './both-ways.js';
 import { RUNNER_IDIOMS } from './runner-idioms.js';
 import { Line, Order, orderOf } from './shop.entities.js';
 
-const { t, same, subscribe } = useBothWays({ route: { timeoutMs: 5_000 } });
+const { t, same, refused, subscribe } = useBothWays({ route: { timeoutMs: 5_000 } });
 
 const REPOSITORY_IDIOMS = [
   [
@@ -89,7 +89,7 @@ const REPOSITORY_IDIOMS = [
     'a locking read with useTransaction()',
     ({ accounts }) =>
       accounts.createQueryBuilder().useTransaction(true).setLock('pessimistic_write').getMany(),
-    { result: [{ id: "a" }, { id: "b" }] },
+    { result: [{ id: 'a' }, { id: 'b' }] },
   ],
   [
     'a function that writes, and one that raises',
@@ -128,7 +128,7 @@ test.each(
 
 describe('a subscriber that audits each order', () => {
   const auditWith = (write) =>
-    subscribe({ listenTo: () => Order, afterInsert: (event) => write(event, event.entity.id) });
+    subscribe({ listenTo: () => Order, beforeInsert: (event) => write(event, event.entity.id) });
   const saveOrders =
     (...products) =>
     async ({ orders }) => {
@@ -149,6 +149,11 @@ describe('a subscriber that audits each order', () => {
   ])('through a %s of its own, which it awaits', async (_, write) => {
     auditWith((_, reference) => write(reference));
     expect((await same(saveOrders('tea', 'cup'))).charges).toEqual(['cup', 'tea']);
+  });
+
+  test('through a repository of its own, fails the request if the save() would undo that', () => {
+    auditWith((_, reference) => t.dataSource.manager.insert(Charge, { reference }));
+    return refused(saveOrders('unknown'), /rolled back over another query runner's write/);
   });
 
   test('through a repository that it does not await', async () => {

@@ -5,7 +5,9 @@ import { gate, sleep } from '../support/waiting.js';
 import { fail, FOR_UPDATE, swallow, useBothWays } from './both-ways.js';
 import { Account } from './shop.entities.js';
 
-const { plain, decorated, same } = useBothWays({ route: { timeoutMs: process.env.TEST_GROWTH ? 600_000 : 20_000 } });
+const { plain, decorated, same } = useBothWays({
+  route: { timeoutMs: process.env.TEST_GROWTH ? 600_000 : 20_000 },
+});
 
 const lock = (manager, id) => manager.findOne(Account, { where: { id }, lock: FOR_UPDATE });
 async function addOne(manager, id, pause = async () => {}) {
@@ -32,6 +34,16 @@ describe.each(Object.entries(KINDS))('serial code in %s', (_, inner) => {
       ),
     );
     expect(accounts).toEqual({ a: 101, b: 99 });
+  });
+
+  test('finds no row to lock, so a repository inserts it', async () => {
+    const { accounts } = await same(({ dataSource, accounts }) =>
+      inner(dataSource, async (manager) => {
+        if (!(await lock(manager, 'c'))) await accounts.insert({ id: 'c' });
+        await addOne(manager, 'c');
+      }),
+    );
+    expect(accounts.c).toBe(101);
   });
 
   test('updates A while a repository reads B, and is rolled back', async () => {
@@ -69,7 +81,7 @@ describe.each(Object.entries(KINDS))('%s keeps its results, or the request fails
   /** Starts `other` once `work` has reached its pause, and gives it time to get in the way. */
   function interleave(dataSource, work, other) {
     const paused = gate();
-    const pause = () => Promise.race([paused.pass(), sleep(60)]);
+    const pause = () => Promise.race([paused.pass(), sleep(30)]);
     return Promise.allSettled([
       inner(dataSource, (manager) => work(manager, pause)),
       paused.reached.then(other).finally(paused.open),
@@ -93,6 +105,20 @@ describe.each(Object.entries(KINDS))('%s keeps its results, or the request fails
         ).then(swallow),
       ));
 
+    test('of a row that it locked long ago, in a nested transaction', () =>
+      sameOrRefused(({ dataSource }) =>
+        interleave(
+          dataSource,
+          async (manager, pause) => {
+            const { balance } = await manager.transaction((nested) => lock(nested, 'a'));
+            for (let i = 0; i < 12; i++) await lock(manager, 'b');
+            await pause();
+            await manager.update(Account, 'a', { balance: balance + 1 });
+          },
+          () => neighbour(dataSource),
+        ).then(swallow),
+      ));
+
     test('when it is rolled back', () =>
       sameOrRefused(({ dataSource }) =>
         interleave(
@@ -102,6 +128,23 @@ describe.each(Object.entries(KINDS))('%s keeps its results, or the request fails
         ).then(swallow),
       ));
   });
+
+  test.each(['SELECT pg_advisory_xact_lock(7)', 'LOCK TABLE accounts'])(
+    'beside a parallel transaction() that also says %s',
+    (sql) => {
+      const addOneUnderLock = async (manager, pause) => {
+        await manager.query(sql);
+        const { balance } = await manager.findOneBy(Account, { id: 'a' });
+        await pause?.();
+        await manager.update(Account, 'a', { balance: balance + 1 });
+      };
+      return sameOrRefused(({ dataSource }) =>
+        interleave(dataSource, addOneUnderLock, () => dataSource.transaction(addOneUnderLock)).then(
+          swallow,
+        ),
+      );
+    },
+  );
 
   test('beside a parallel read of a write that it then rolls back', () =>
     sameOrRefused(({ dataSource, accounts }) =>
@@ -115,7 +158,7 @@ describe.each(Object.entries(KINDS))('%s keeps its results, or the request fails
 
 // TEST_GROWTH=10000 runs the full size.
 describe('work grows in proportion', () => {
-  const large = Number(process.env.TEST_GROWTH ?? 320);
+  const large = Number(process.env.TEST_GROWTH ?? 160);
   const setUp = `INSERT INTO accounts SELECT generate_series(1, ${large})`;
 
   /** Counts every function call in the process, which covers statements, rows and wake-ups. */

@@ -91,10 +91,10 @@ export const ZONES = `INSERT INTO accounts SELECT 'z' || branch || repeat('x', b
   FROM generate_series(0, 2) branch, generate_series(0, 2) beside, generate_series(0, 1) n`;
 
 /**
- * Runs a program's branches in parallel, and resolves to what each saw. `undoneBeside` collects the
- * kinds of transaction that were rolled back after a write beside them, which the manual names.
+ * Runs a program's branches in parallel, and resolves to what each saw. `notes` learns of each kind
+ * of transaction that was undone after a write beside it, and of a `transaction()` that could not start.
  */
-export function interpret(branches, dataSource, undoneBeside = new Set()) {
+export function interpret(branches, dataSource, notes = new Set()) {
   async function runSteps(steps, scope) {
     for (const step of steps) await runStep(step, scope);
   }
@@ -117,10 +117,13 @@ export function interpret(branches, dataSource, undoneBeside = new Set()) {
 
   async function runTransaction(step, scope) {
     const inner = { kind: step.handMade ? 'handMade' : 'transaction', hasWriteBeside: false };
+    const noteRollback = () => inner.hasWriteBeside && notes.add(`${inner.kind} undone`);
+    let hasBegun = false;
     const work = async (manager) => {
+      hasBegun = true;
       await runSteps(step[inner.kind], { ...scope, manager, own: [...scope.own, inner] });
-      // After a swallowed SQL error, a COMMIT would roll back in silence. This makes it say so.
-      await manager.query('SELECT 1');
+      // After a swallowed SQL error, the COMMIT is a quiet rollback.
+      if (inner.hasWriteBeside) await manager.query('SELECT 1').catch(noteRollback);
     };
     const { queryRunner } = scope.manager;
     try {
@@ -128,7 +131,8 @@ export function interpret(branches, dataSource, undoneBeside = new Set()) {
       else if (queryRunner) await nestedByHand(queryRunner, work);
       else await handMade(dataSource, (runner) => work(runner.manager));
     } catch (error) {
-      if (inner.hasWriteBeside) undoneBeside.add(inner.kind);
+      noteRollback();
+      if (!hasBegun && step.transaction) notes.add('failed start');
       throw error;
     }
   }

@@ -109,6 +109,29 @@ export const RUNNER_IDIOMS = [
     { charges: ['paid'] },
   ],
   [
+    'a startTransaction() that is not awaited',
+    ({ dataSource }) =>
+      withRunner(dataSource, async (runner) => {
+        await runner.connect();
+        void runner.startTransaction();
+        await runner.manager.save(Order, { id: 'undone' });
+        await runner.rollbackTransaction();
+      }),
+    { orders: [] },
+  ],
+  [
+    'an SQL error that is swallowed in a transaction, whose commit is then a rollback',
+    ({ dataSource }) =>
+      dataSource.transaction(async (manager) => {
+        await note(manager, 'once');
+        const nested = (own) => note(own, 'once').catch(swallow);
+        const cause = await manager.transaction(nested).catch(causeOf);
+        await nested(manager);
+        return cause;
+      }),
+    { result: '25P02', charges: [] },
+  ],
+  [
     'a custom repository, through withRepository()',
     ({ dataSource, accounts }) => {
       const wallets = accounts.extend({

@@ -191,6 +191,9 @@ describe('a field marked @Exclude()', () => {
   class Session {
     user = new User();
     @Exclude({ toPlainOnly: true }) token = 'secret';
+    toJSON() {
+      return { ...this };
+    }
   }
   const work = () => ({ sessions: [new Session()], at: new Date(0) });
   const visible = { sessions: [{ user: { name: 'alice' } }], at: '1970-01-01T00:00:00.000Z' };

@@ -13,7 +13,7 @@ const STORAGE = 'class-transformer/cjs/storage.js';
 
 let loading: Promise<Marks | undefined> | undefined;
 
-export type Replacer = (name: string, value: unknown) => unknown;
+export type Replacer = (this: unknown, name: string, value: unknown) => unknown;
 
 /** A replacer for `JSON.stringify` that drops the fields marked `@Exclude()`, and no others. */
 export async function withoutExcluded(): Promise<Replacer | undefined> {
@@ -21,12 +21,17 @@ export async function withoutExcluded(): Promise<Replacer | undefined> {
     (storage: { defaultMetadataStorage: Marks }) => storage.defaultMetadataStorage,
     () => undefined,
   ));
-  return marks && ((_, value) => shownPart(marks, value));
+  if (!marks) return undefined;
+  return function (name, value) {
+    // `value` may come from a `toJSON()`, which has lost the class.
+    const original = (this as Record<string, unknown> | undefined)?.[name] ?? value;
+    return shownPart(marks, value?.constructor === Object ? original : value, value);
+  };
 }
 
-function shownPart(marks: Marks, value: unknown): unknown {
+function shownPart(marks: Marks, instance: unknown, value: unknown): unknown {
   if (typeof value !== 'object' || value === null || Array.isArray(value)) return value;
-  const type = value.constructor;
+  const type = instance?.constructor;
   if (type === Object || typeof type !== 'function') return value;
   const excluded = marks.getExcludedProperties(type, TO_PLAIN);
   const isClosed = marks.getStrategy(type) === 'excludeAll';

@@ -35,8 +35,6 @@ export class Frame {
   firstWrite = Infinity;
   /** Reads from outside that may have seen its writes. */
   outsideReads?: Reading[];
-  /** Its owner's latest locking reads, which cannot hold off others on the same connection. */
-  lockingReads?: Reading[];
   /** Work that belongs here, and waits for an inner frame to close. */
   waiting?: Set<() => void>;
   private writer?: object;
@@ -103,7 +101,6 @@ export class Frame {
 
   close(state: 'released' | 'undone'): void {
     this.state = state;
-    this.outsideReads = this.lockingReads = undefined;
     this.closing?.resolve();
   }
 

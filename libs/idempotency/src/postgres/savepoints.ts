@@ -45,7 +45,7 @@ export class Savepoints {
 
   /** Gives the frame a savepoint whose release ends the app's own, and its `SET TRANSACTION`. */
   enclose(frame: Frame): void {
-    this.entryOf(frame)!.own ??= this.set(frame);
+    this.entries[frame.depth].own ??= this.set(frame);
   }
 
   noteWrite(): void {

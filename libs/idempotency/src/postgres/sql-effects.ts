@@ -18,7 +18,7 @@ export interface SqlEffects {
 
 /** Words that stand before a parenthesis in everyday statements, and call no function of the app. */
 const EVERYDAY =
-  `all and any array as avg by cast coalesce conflict count exists filter from in join
+  `all and any array as avg by cast coalesce conflict count distinct exists filter from in join
   lower max min not now on or over select sum upper using values where`.replace(/\s+/g, '|');
 const CALL = String.raw`\((?<=[\w"]\s*\()(?<!\b(?:${EVERYDAY}|into\s+[\w".]+)\s*\()`;
 const COMMAND = String.raw`(?:^|;|\*/)\s*(?:--|(?:set|reset|discard|do|create|listen|prepare|declare)\b)`;

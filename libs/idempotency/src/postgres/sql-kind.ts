@@ -1,3 +1,5 @@
+import { MAY_HAVE_EFFECTS } from './sql-effects.js';
+
 /**
  * As much as taking turns on one connection requires. In doubt, it is a write.
  * `savepoint` is whatever a savepoint of ours around it would defeat.
@@ -12,8 +14,7 @@ const CONTROL =
 const SAVEPOINT = /(?:^|;)\s*(?:SAVEPOINT|RELEASE|ROLLBACK|SET\s+TRANSACTION)\b/i;
 const SETTING = /^\s*(?:(?:RE)?SET\s|SELECT\s+set_config\b)[^;]*;?\s*$/i;
 const ROW_LOCK = /\bFOR\s+(?:UPDATE|SHARE|NO\s+KEY|KEY)\b/i;
-const MAY_WRITE =
-  /;\s*\S|\bINTO\b|\b(?!(?:count|sum|min|max|avg|coalesce|lower|upper|now|any|in|exists)\()\w+\(/i;
+const ONE_READ = /^[\s(]*(?:SELECT|SHOW)\b(?![^]*\bINTO\b)[^;]*;?\s*$/i;
 
 export function sqlKind(sql: string): SqlKind {
   if (PLAIN_WRITE.test(sql)) return 'write';
@@ -21,6 +22,6 @@ export function sqlKind(sql: string): SqlKind {
   if (CONTROL.test(bare)) return 'control';
   if (SAVEPOINT.test(bare)) return 'savepoint';
   if (SETTING.test(bare)) return 'setting';
-  if (!/^\s*(?:SELECT|SHOW)\b/i.test(bare) || MAY_WRITE.test(bare)) return 'write';
+  if (!ONE_READ.test(bare) || MAY_HAVE_EFFECTS.test(bare)) return 'write';
   return ROW_LOCK.test(bare) ? 'lock' : 'read';
 }

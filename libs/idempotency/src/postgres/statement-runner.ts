@@ -2,14 +2,12 @@ import { messageOf, unavailable } from '../core/exception.js';
 import { isPassing, READ_ONLY, sqlState } from './faults.js';
 import { Frame } from './frame.js';
 import { type FunctionCatalog, LocalState } from './local-state.js';
+import { LockWatch } from './lock-watch.js';
 import type { AppQuery } from './packet.js';
-import { haveChanged, readAgain, readingOf } from './readings.js';
+import { readingOf } from './readings.js';
 import { Savepoints } from './savepoints.js';
 import type { SqlKind } from './sql-kind.js';
 import type { Transaction } from './transaction.js';
-
-/** Each costs two more statements for every write that passes a hand-made transaction's locks. */
-const LOCKING_READS_CHECKED = 8;
 
 export interface AppStatement extends AppQuery {
   sql: string;
@@ -36,6 +34,7 @@ export class StatementRunner {
   endsInFault = false;
   /** A failure that forbids the commit, even if the handler catches it. */
   defect?: Error;
+  private readonly locks: LockWatch;
   private askedForReadOnly = false;
 
   constructor(
@@ -43,6 +42,9 @@ export class StatementRunner {
     catalog: FunctionCatalog,
   ) {
     this.savepoints = new Savepoints(transaction);
+    this.locks = new LockWatch(transaction, () => {
+      this.condemn(overlap('a statement slipped past a hand-made one that held locks'));
+    });
     const query = async (text: string, values: string[] = []): Promise<(string | null)[][]> =>
       (await transaction.send([[text, ...values]]))[0].rows;
     this.local = new LocalState({ query }, catalog);
@@ -72,14 +74,11 @@ export class StatementRunner {
       else (own ?? top).hasSavepoints = true;
     }
     try {
-      const locks = kind === 'write' ? this.locksOfOthers(top, statement) : [];
-      const locked = locks.length > 0 ? await readAgain(transaction, locks) : locks;
-      const result = await (LocalState.mayConcern(sql)
-        ? this.runWithLocalState(top, statement)
-        : transaction.run(statement));
-      if (locked.length > 0 && (await haveChanged(transaction, locked))) {
-        this.condemn(overlap('a write changed rows on which a hand-made one held locks'));
-      }
+      const result = await this.locks.around(top, statement, () =>
+        LocalState.mayConcern(sql)
+          ? this.runWithLocalState(top, statement)
+          : transaction.run(statement),
+      );
       this.note(top, passed, statement, result);
       if (guard) savepoints.release(guard);
       return result;
@@ -124,14 +123,6 @@ export class StatementRunner {
     return passed;
   }
 
-  private locksOfOthers(top: Frame, { sender }: AppStatement): NonNullable<Frame['lockingReads']> {
-    const locks = [];
-    for (let frame: Frame | undefined = top; frame; frame = frame.parent) {
-      if (frame.lockingReads && frame.owner !== sender) locks.push(...frame.lockingReads);
-    }
-    return locks;
-  }
-
   private async runWithLocalState(top: Frame, statement: AppStatement): Promise<unknown> {
     const { local, transaction } = this;
     const { sql, own, query } = statement;
@@ -144,15 +135,10 @@ export class StatementRunner {
   }
 
   private note(top: Frame, passed: Frame[], statement: AppStatement, result: unknown): void {
-    const { kind, own, sender } = statement;
+    const { kind, sender } = statement;
     this.endsInFault = false;
     if (kind === 'write' || kind === 'lock')
       this.noteWrite(top, kind === 'write' ? sender : undefined);
-    if (kind === 'lock' && own?.kind === 'manual') {
-      const { query, values } = statement;
-      const latest = own.lockingReads?.slice(1 - LOCKING_READS_CHECKED) ?? [];
-      own.lockingReads = [...latest, { query, values, digest: '' }];
-    }
     if (kind !== 'read' || !passed.some(({ hasWritten }) => hasWritten)) return;
     const reading = readingOf(statement, result);
     for (const frame of passed) (frame.outsideReads ??= []).push(reading);
@@ -160,7 +146,7 @@ export class StatementRunner {
 }
 
 /** What Postgres would say. The frame has been rolled back, so that other runners can go on. */
-function inFailedTransaction(): Error {
+export function inFailedTransaction(): Error {
   const message = 'current transaction is aborted, commands ignored until end of transaction block';
   return Object.assign(new Error(message), { code: '25P02' });
 }

@@ -7,7 +7,12 @@ import type { FunctionCatalog } from './local-state.js';
 import { tighten } from './lock-statements.js';
 import type { Reply, Statement } from './packet.js';
 import { haveChanged } from './readings.js';
-import { type AppStatement, overlap, StatementRunner } from './statement-runner.js';
+import {
+  type AppStatement,
+  inFailedTransaction,
+  overlap,
+  StatementRunner,
+} from './statement-runner.js';
 import { rolledBack } from './stragglers.js';
 import { type Server, Transaction, type TransactionTerms } from './transaction.js';
 
@@ -127,7 +132,8 @@ export class Workspace implements Waker {
       if (frames.some((other) => other !== frame && other.kind !== 'attempt')) {
         throw statements.condemn(overlap('one committed while another was open'));
       }
-      // Postgres answers the COMMIT of an aborted transaction with a quiet rollback.
+      // Once aborted, Postgres refuses a RELEASE, and answers a COMMIT with a quiet rollback.
+      if (frame.isAborted && frame.level !== frame) throw inFailedTransaction();
       if (frame.isAborted) return this.undo(frame, true);
       if (statements.local.has(frame)) return this.endLocalState(frame).then(() => AGAIN);
       statements.savepoints.release(frame);
@@ -137,10 +143,12 @@ export class Workspace implements Waker {
   }
 
   /** Takes effect at once, and resolves when Postgres has followed. Never rejects. */
-  async undo(frame: Frame, ownsNoOthers = frame.kind === 'manual'): Promise<void> {
+  async undo(
+    frame: Frame,
+    ownsNoOthers = !!frame.owner && frame.kind !== 'callback',
+  ): Promise<void> {
     const { transaction, stack, statements } = this;
     if (frame.state !== 'open' || stack.isOver) return;
-    const outsideReads = frame.outsideReads ?? [];
     const isBusy = transaction.isBusy;
     const frames = stack.pop(frame, 'undone');
     const undoing = transaction.inQueue(async () => {
@@ -153,7 +161,7 @@ export class Workspace implements Waker {
       // A save() past the budget that has written nothing needs no undo.
       if (frame.kind === 'save' && !frame.hasWritten) statements.savepoints.release(frame);
       else await statements.undo(frame, 'a save() failed half-way');
-      if (await haveChanged(transaction, outsideReads).catch(() => true)) {
+      if (await haveChanged(transaction, frame.outsideReads ?? []).catch(() => true)) {
         statements.condemn(overlap('one rolled back writes that the other had read'));
       }
       this.noteAnswer();

@@ -8,6 +8,7 @@ import { LocalState } from '../postgres/local-state.js';
 import type { PgClient } from '../postgres/pg.js';
 import { Place } from '../postgres/place.js';
 import { sqlKind } from '../postgres/sql-kind.js';
+import { inFailedTransaction } from '../postgres/statement-runner.js';
 import type { Shared } from '../postgres/workspace.js';
 import { streamRows } from './cursor.js';
 import { Enclosure } from './inner-transactions.js';
@@ -112,6 +113,7 @@ export function joiningRunnerClass(
         current instanceof Enclosure && current.runner === this && !current.hasBegun;
       const enclosure = isEnclosed ? current : undefined;
       if (enclosure) enclosure.hasBegun = true;
+      if (this.ownPlace()?.frame.isAborted) throw inFailedTransaction();
       workspace.assertIsolation(isolationLevel);
       const frame = await workspace.open(place.frame, enclosure?.kind ?? 'manual', this);
       if (!frame) return super.startTransaction(isolationLevel);
