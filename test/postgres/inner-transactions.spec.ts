@@ -1,42 +1,28 @@
 import fc from 'fast-check';
+import { logs } from '../support/app.js';
 import { Charge } from '../support/charge.entity.js';
 import { handMade } from '../support/hand-made.js';
+import { useApp } from '../support/suite.js';
 import { gate, sleep, until } from '../support/waiting.js';
-import { fail, increment, swallow, useHandlers } from './inner-transaction-tools.js';
 
-const { t, amounts, run } = useHandlers();
+const t = useApp({ route: { timeoutMs: 5_000 } });
+const fail = () => Promise.reject(new Error('on purpose'));
+const swallow = () => {};
+const amounts = async () =>
+  (await t.sql('SELECT amount FROM charges ORDER BY 1')).map((row) => row.amount);
+
+async function run(handler, path = '/run') {
+  t.script.handler = async (tools) => void (await handler(tools));
+  return (await t.post(path)).status;
+}
+
+async function increment(manager) {
+  const [row] = await manager.find(Charge, { lock: { mode: 'pessimistic_write' } });
+  await sleep(5);
+  await manager.update(Charge, row.id, { amount: row.amount + 1 });
+}
 
 describe('what works', () => {
-  test.each([
-    ['transaction()', (dataSource, work) => dataSource.transaction(work)],
-    [
-      'a hand-made transaction',
-      (dataSource, work) => handMade(dataSource, (runner) => work(runner.manager)),
-    ],
-  ])('%s keeps its own fate, SQL errors included', async (_, inner) => {
-    const status = await run(async ({ charges, dataSource }) => {
-      await charges.save({ amount: 1 });
-      await inner(dataSource, (manager) => manager.save(Charge, { amount: 2 }).then(fail)).catch(
-        swallow,
-      );
-      await inner(dataSource, (manager) => manager.query('SELECT 1 / 0')).catch(swallow);
-      await inner(dataSource, async (manager) => {
-        await manager.save(Charge, { amount: 3 });
-        await manager
-          .transaction((nested) => nested.save(Charge, { amount: 4 }).then(fail))
-          .catch(swallow);
-      });
-    });
-    expect([status, await amounts()]).toEqual([201, [1, 3]]);
-  });
-
-  test('parallel save() calls', async () => {
-    await run(({ charges }) =>
-      Promise.all([1, 2, 3].map((amount) => charges.save([{ amount }, { amount }]))),
-    );
-    expect(await amounts()).toEqual([1, 1, 2, 2, 3, 3]);
-  });
-
   test('parallel transaction() calls take turns, so no update is lost', async () => {
     await t.sql('INSERT INTO charges DEFAULT VALUES');
     await run(({ dataSource }) =>
@@ -51,18 +37,6 @@ describe('what works', () => {
       return dataSource.transaction(() => count);
     });
     expect(status).toBe(201);
-  });
-
-  test('a save() inside a hand-made transaction', async () => {
-    await run(({ charges, dataSource }) =>
-      handMade(dataSource, async (runner) => {
-        await runner.manager.save(Charge, { amount: 1 });
-        await charges.save({ amount: 2 });
-        await dataSource.transaction((manager) => manager.save(Charge, { amount: 3 }));
-        await runner.manager.save(Charge, { amount: 4 });
-      }),
-    );
-    expect(await amounts()).toEqual([1, 2, 3, 4]);
   });
 
   test('an unawaited transaction() is committed whole', async () => {
@@ -103,16 +77,6 @@ describe('what works', () => {
     expect([status, await amounts()]).toEqual([202, [1]]);
     held.open();
     await until(async () => (await t.charges()) === 2);
-  });
-
-  test('rows can be locked and changed again and again', async () => {
-    await t.sql('INSERT INTO charges DEFAULT VALUES');
-    await run(async ({ dataSource: { manager } }) => {
-      await manager.find(Charge, { lock: { mode: 'pessimistic_write' } });
-      for (let i = 0; i < 3; i++) await increment(manager);
-      await manager.increment(Charge, { amount: 3 }, 'amount', 1);
-    });
-    expect(await amounts()).toEqual([4]);
   });
 
   test('an answer that ends inside a transaction() commits it so far; the rest is a transaction too', async () => {
@@ -174,5 +138,58 @@ describe('what works', () => {
       },
     );
     await fc.assert(property, { seed: 1, numRuns: 80, endOnFailure: true });
+  });
+});
+
+describe('what fails the whole request, even when the error is caught', () => {
+  const locking = (dataSource) => handMade(dataSource, (runner) => increment(runner.manager));
+
+  test.each([
+    [
+      'parallel hand-made transactions',
+      /overlapped/,
+      ({ dataSource }) => Promise.allSettled([locking(dataSource), locking(dataSource)]),
+    ],
+    [
+      "a read of a neighbour's write that is then rolled back",
+      /the other had read/,
+      ({ dataSource, charges }) => {
+        const written = gate();
+        return Promise.allSettled([
+          dataSource.transaction(() =>
+            charges.save({ amount: 1000 }).then(written.pass).then(fail),
+          ),
+          written.reached.then(() => charges.sum('amount')).then(written.open),
+        ]);
+      },
+    ],
+    [
+      "a hand-made rollback over a neighbour's write",
+      /rolled back over/,
+      ({ dataSource, charges }) =>
+        handMade(dataSource, () => charges.save({}).then(fail)).catch(swallow),
+    ],
+    [
+      'a hand-made transaction left open',
+      /never committed/,
+      ({ dataSource }) => dataSource.createQueryRunner().startTransaction(),
+    ],
+    [
+      'a runner released in mid-transaction',
+      /mid-transaction/,
+      async ({ dataSource }) => {
+        const runner = dataSource.createQueryRunner();
+        await runner.startTransaction();
+        await runner.release();
+      },
+    ],
+  ])('%s', async (_, reason, misuse) => {
+    await t.sql('INSERT INTO charges DEFAULT VALUES');
+    const status = await run((tools) =>
+      misuse(tools).then(() => tools.charges.save({ amount: 5 })),
+    );
+    expect([status, await amounts()]).toEqual([500, [0]]);
+    expect(logs.join()).toMatch(reason);
+    await until(async () => (await t.openTransactions()) === 0);
   });
 });

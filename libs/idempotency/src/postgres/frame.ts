@@ -58,6 +58,11 @@ export class Frame {
     return this.kind !== 'attempt' && this.kind !== 'manual';
   }
 
+  /** Another runner's write in it would have had a transaction of its own, and must not be undone. */
+  get ownsNoOthers(): boolean {
+    return this.kind === 'manual' || this.kind === 'save';
+  }
+
   /** What its code does after an undo must not be kept either. */
   get hasStragglers(): boolean {
     return this.kind === 'attempt' || this.kind === 'step' || this.kind === 'run';

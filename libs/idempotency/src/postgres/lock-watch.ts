@@ -40,8 +40,8 @@ export class LockWatch {
     const { transaction } = this;
     const { kind, own, sql, query, values } = statement;
     const others = kind === 'write' ? this.heldByOthers(top, statement) : [];
-    const isHandMade = own?.level?.kind === 'manual';
-    if (others.length === 0 && !isHandMade) return send();
+    const handMade = own?.level?.kind === 'manual' ? own.level : undefined;
+    if (others.length === 0 && !handMade) return send();
 
     const name = NAMED_LOCK.test(sql) ? `${sql} ${String(values)}` : undefined;
     const before = await readAgain(
@@ -51,8 +51,8 @@ export class LockWatch {
     const result = await send();
     const isTaken = name && others.some(({ named }) => named.has(name));
     if (isTaken || (await haveLostRows(transaction, before))) this.onBypass();
-    if (isHandMade && name) this.heldBy(own.level!).named.add(name);
-    if (isHandMade && kind === 'lock') this.heldBy(own.level!).lockingReads.push({ query, values });
+    if (handMade && name) this.heldBy(handMade).named.add(name);
+    if (handMade && kind === 'lock') this.heldBy(handMade).lockingReads.push({ query, values });
     return result;
   }
 

@@ -143,10 +143,7 @@ export class Workspace implements Waker {
   }
 
   /** Takes effect at once, and resolves when Postgres has followed. Never rejects. */
-  async undo(
-    frame: Frame,
-    ownsNoOthers = !!frame.owner && frame.kind !== 'callback',
-  ): Promise<void> {
+  async undo(frame: Frame, ownsNoOthers = frame.ownsNoOthers): Promise<void> {
     const { transaction, stack, statements } = this;
     if (frame.state !== 'open' || stack.isOver) return;
     const isBusy = transaction.isBusy;
