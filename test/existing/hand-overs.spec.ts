@@ -1,3 +1,4 @@
+import { AsyncResource } from 'node:async_hooks';
 import { ConflictException, ForbiddenException } from '@nestjs/common';
 import { Mutex } from 'async-mutex';
 import pLimit from 'p-limit';
@@ -146,6 +147,23 @@ test('a mutex that is free again still protects while its last holder commits', 
   await t.sql('DROP FUNCTION dawdle CASCADE');
   expect(answers.map(({ status }) => status).sort()).toEqual([201, 409]);
   expect(await balance()).toBe(0);
+});
+
+test('a lock that hands over by timer protects a step', async () => {
+  let isHeld = false;
+  await expectOneDebit('/run', async (task) => {
+    while (isHeld) await sleep(5);
+    isHeld = true;
+    await t.idempotency.step('debit', task).finally(() => (isHeld = false));
+  });
+});
+
+test('a task that is bound to its request keeps its row when the one before is declined', async () => {
+  const limit = pLimit(1);
+  const enqueue = (task) => limit(AsyncResource.bind(task));
+  const { bob } = await queueBehindAlice('/run', enqueue, saveBob, decline);
+  if (bob.status === 503) await as('/run', 'bob', { key: 'bobs-key' });
+  expect(await references()).toEqual(['bob']);
 });
 
 test('a busy handler may derive one key again and again', async () => {

@@ -1,31 +1,19 @@
+import { jest } from '@jest/globals';
 import { ForbiddenException } from '@nestjs/common';
+import { LocalState } from '../../libs/idempotency/src/postgres/local-state.js';
 import { logs } from '../support/app.js';
 import { useApp } from '../support/suite.js';
 import { sleep, until } from '../support/waiting.js';
+import { schemaFor } from './local-state.schema.js';
 
 const t = useApp({ typeorm: { poolSize: 3 } });
 let role;
+// A pooler would hand a session's setting to its next client.
+const direct = process.env.TEST_PGBOUNCER ? test.skip : test;
 
 beforeAll(async () => {
   role = `${new URL(t.database.url).pathname.slice(1)}_clerk`;
-  await t.sql(`
-    CREATE ROLE ${role};
-    CREATE SCHEMA t1;
-    CREATE TABLE t1.notes (note text);
-    CREATE TABLE public.notes (note text);
-    CREATE TABLE pairs (id int PRIMARY KEY, late int REFERENCES pairs DEFERRABLE INITIALLY DEFERRED,
-      early int REFERENCES pairs DEFERRABLE);
-    CREATE FUNCTION use_tenant(name text) RETURNS void LANGUAGE plpgsql AS
-      $$ BEGIN EXECUTE format('SET search_path TO %I, public', name); END $$;
-    CREATE FUNCTION bypass() RETURNS text LANGUAGE sql AS
-      $$ SELECT set_config('app.bypass', 'on', true) $$;
-    CREATE FUNCTION "asAdmin"() RETURNS void LANGUAGE plpgsql AS $$ BEGIN PERFORM bypass(); END $$;
-    -- A deferred trigger runs inside COMMIT, and so sees the settings that the commit has.
-    CREATE TABLE commits (durability text);
-    CREATE FUNCTION note_commit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-      INSERT INTO public.commits VALUES (current_setting('synchronous_commit')); RETURN NULL; END $$;
-    CREATE CONSTRAINT TRIGGER note_commit AFTER INSERT ON charges INITIALLY DEFERRED
-      FOR EACH ROW EXECUTE FUNCTION note_commit()`);
+  await t.sql(schemaFor(role));
 });
 beforeEach(() =>
   t.sql('DELETE FROM t1.notes; DELETE FROM notes; DELETE FROM pairs; DELETE FROM commits'),
@@ -155,6 +143,23 @@ describe.each(['/plain', '/run'])('on %s', (path) => {
   });
 });
 
+test("TypeORM's everyday statements need no second look", async () => {
+  const statements = [];
+  const { logger } = t.dataSource;
+  const spy = jest.spyOn(logger, 'logQuery').mockImplementation((sql) => statements.push(sql));
+  await run('/run', async (_, { charges }) => {
+    const charge = await charges.save({ amount: 1 });
+    await charges.save({ ...charge, amount: 2 });
+    await charges.upsert({ reference: 'a' }, ['reference']);
+    await charges.findAndCount({ where: [{ amount: 1 }, { reference: 'a' }], take: 1 });
+    await charges.existsBy({ amount: 1 });
+    await charges.remove(charge);
+  });
+  spy.mockRestore();
+  expect(statements.length).toBeGreaterThan(6);
+  expect(statements.filter((sql) => LocalState.mayConcern(sql))).toEqual([]);
+});
+
 describe('under the decorator', () => {
   test.each([
     [`SELECT set_config('app.' || 'x', 'on', true)`, 'name is computed'],
@@ -187,7 +192,6 @@ describe('under the decorator', () => {
   describe.each([
     'SET LOCAL search_path = t1',
     `SELECT set_config('search_path', 't1', true)`,
-    // A pooler would hand a session's setting to its next client.
     ...(process.env.TEST_PGBOUNCER ? [] : [`SELECT use_tenant('t1')`]),
   ])('a tenant chosen with %s', (choose) => {
     afterEach(async () => {
@@ -239,20 +243,17 @@ describe('under the decorator', () => {
     expect(seen).toEqual(['', '']);
   });
 
-  (process.env.TEST_PGBOUNCER ? test.skip : test)(
-    "a runner that has chosen a tenant before the request does not move to another's tables",
-    async () => {
-      const runner = t.dataSource.createQueryRunner();
-      await runner.query(`SELECT use_tenant('t1')`);
-      t.script.handler = () => note(runner).catch(() => 'caught');
-      const { status } = await t.post('/run');
-      await runner.query('RESET search_path');
-      await runner.release();
-      expect(status).toBe(500);
-      expect(logs.join()).toContain('changed its session before the request');
-      expect(await notes()).toEqual({ t1: 0, public: 0 });
-    },
-  );
+  direct('a runner that has chosen a tenant before the request is refused', async () => {
+    const runner = t.dataSource.createQueryRunner();
+    await runner.query(`SELECT use_tenant('t1')`);
+    t.script.handler = () => note(runner).catch(() => 'caught');
+    const { status } = await t.post('/run');
+    await runner.query('RESET search_path');
+    await runner.release();
+    expect(status).toBe(500);
+    expect(logs.join()).toContain('changed its session before the request');
+    expect(await notes()).toEqual({ t1: 0, public: 0 });
+  });
 
   test('a runner that has only counted rows before the request joins it', async () => {
     const runner = t.dataSource.createQueryRunner();
@@ -260,6 +261,18 @@ describe('under the decorator', () => {
     await run('/run', () => note(runner));
     await runner.release();
     expect(await notes()).toEqual({ t1: 0, public: 1 });
+  });
+
+  direct("a session's setting outlasts its inner transaction, unless that is undone", async () => {
+    const seen = await run('/run', async (db, { idempotency }) => {
+      await db.transaction((tx) => tx.query(`SET app.kept = 'yes'`));
+      await messageOf(
+        db.transaction((tx) => tx.query(`SET app.kept = 'no'`).then(() => tx.query('oops'))),
+      );
+      const read = () => setting(db, 'app.kept');
+      return [await read(), await idempotency.outsideTransaction(read)];
+    });
+    expect(seen).toEqual(['yes', 'yes']);
   });
 
   test('a role and a variable hold in outsideTransaction()', async () => {

@@ -85,7 +85,7 @@ function effectsOf(code: string, values: readonly unknown[]): SqlEffects {
     setsConstraints: false,
     unlocks: /\bpg_advisory_unlock/i.test(code),
     outlivesTransaction: LASTING.test(code),
-    calls: [...code.matchAll(CALLED)].map(([, quoted, bare]) => quoted ?? bare!.toLowerCase()),
+    calls: [...code.matchAll(CALLED)].map(([, quoted, bare]) => quoted ?? bare.toLowerCase()),
   };
   for (const [, scope, target] of code.matchAll(SET)) {
     const word = target?.toLowerCase().replaceAll('"', '').replace(/\s+/, ' ');
