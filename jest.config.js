@@ -14,6 +14,7 @@ const APART = {
 const NOT_THROUGH_PGBOUNCER = [
   '{client,docs,unit}/**',
   'apps/swagger.spec.ts',
+  'faults/read-only.spec.ts',
   'kit/{store-contract,unit-testing}.spec.ts',
   'messages/older-nest.spec.ts',
   'sample/local-postgres.spec.ts',
@@ -54,7 +55,7 @@ export default {
       ['**/*.spec.ts'],
       [
         ...Object.values(APART).flat(),
-        ...(process.env.TEST_PGBOUNCER ? NOT_THROUGH_PGBOUNCER : []),
+        ...(process.env.TEST_PGBOUNCER ? NOT_THROUGH_PGBOUNCER : ['**/*.pgbouncer.spec.ts']),
       ],
     ),
     ...Object.entries(APART).map(([name, globs]) => project(name, globs)),

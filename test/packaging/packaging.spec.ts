@@ -13,7 +13,7 @@ import {
   run,
 } from '../support/outside-install.js';
 import { startRedis } from '../support/redis.js';
-import { GRAPHQL, NEST_10, NEST_11, NEST_12, REDIS_ONLY } from './stacks.js';
+import { GRAPHQL, NEST_10, NEST_11, NEST_12, PG_NATIVE, REDIS_ONLY } from './stacks.js';
 import { describeRunningApp } from './suite/running-app.js';
 import { describeTarball } from './suite/tarball.js';
 import { buildApp, installedPackages } from './users-app.js';
@@ -71,6 +71,20 @@ describe.each([NEST_10, NEST_11, NEST_12])('$name', (stack) => {
   describe.each(['express', 'fastify'])('on %s', (platform) =>
     describeRunningApp(() => folder, platform),
   );
+});
+
+describe('an app with pg-native', () => {
+  const folder = () => join(workspace, 'pg-native');
+
+  beforeAll(() => buildApp(folder(), 'postgres-app', PG_NATIVE, tarball), INSTALL_TIMEOUT_MS);
+
+  test('gets the native client from TypeORM', async () => {
+    const script = `const { driver } = new (require('typeorm').DataSource)({ type: 'postgres' });
+                    console.log(driver.postgres === require('pg').native)`;
+    expect(await run(folder(), 'node', '-e', script)).toBe('true\n');
+  });
+
+  describe('on express', () => describeRunningApp(folder, 'express'));
 });
 
 describe('an app with the Redis store alone', () => {

@@ -99,6 +99,12 @@ export const GRAPHQL = {
   },
 };
 
+/** TypeORM switches to this driver by itself when it is installed. npm compiles it against libpq. */
+export const PG_NATIVE = {
+  ...NEST_12,
+  dependencies: { ...NEST_12.dependencies, 'pg-native': '3' },
+};
+
 export const REDIS_ONLY = {
   type: 'commonjs',
   // Checks our declarations too: they must name nothing of TypeORM's or pg's.

@@ -9,7 +9,7 @@ import {
 } from '../../libs/local-postgres/src/index.js';
 
 /** A private PgBouncer in transaction mode, in front of every database of a local Postgres. */
-export async function startPgBouncer(postgresPort: number) {
+export async function startPgBouncer(postgresPort: number, serverConnections = 60) {
   const port = await freePort();
   const folder = await temporaryFolder();
   await writeFile(join(folder, 'users.txt'), '"postgres" ""\n');
@@ -27,7 +27,7 @@ auth_file = users.txt
 ; Lets in the roles that tests create.
 auth_query = SELECT usename, ''::text FROM pg_user WHERE usename = $1
 pool_mode = transaction
-default_pool_size = 60
+default_pool_size = ${serverConnections}
 max_client_conn = 800
 ; Every test file has a database of its own: give finished ones' connections back.
 server_idle_timeout = 3

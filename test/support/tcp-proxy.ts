@@ -18,6 +18,7 @@ export class TcpProxy {
   private readonly sockets = new Set<Socket>();
   private readonly plannedCuts: PlannedCut[] = [];
   private refusing = false;
+  private stall?: { bytes: number; done: (resume: () => void) => void };
 
   private constructor(private target: URL) {}
 
@@ -40,6 +41,11 @@ export class TcpProxy {
    */
   cutAtCommit(when: CommitCut, containing = ''): Promise<void> {
     return new Promise((done) => this.plannedCuts.push({ when, containing, done }));
+  }
+
+  /** Pauses the first connection that has received `bytes`. Resolves to a function that resumes it. */
+  stallAfter(bytes: number): Promise<() => void> {
+    return new Promise((done) => (this.stall = { bytes, done }));
   }
 
   /** Cuts every open connection. */
@@ -85,7 +91,15 @@ export class TcpProxy {
       if (!cut) client.write(bytes);
       else if (endsTransaction(bytes)) client.destroy();
     });
+    server.on('data', () => this.stallIfDue(server));
     client.on('close', () => cut?.done());
+  }
+
+  private stallIfDue(server: Socket): void {
+    if (!this.stall || server.bytesRead < this.stall.bytes) return;
+    server.pause();
+    this.stall.done(() => server.resume());
+    this.stall = undefined;
   }
 
   private takeCutFor(bytes: Buffer): PlannedCut | undefined {

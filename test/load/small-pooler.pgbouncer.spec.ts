@@ -1,0 +1,71 @@
+import { many, statuses } from '../faults/tools.js';
+import { newKey } from '../support/http-client.js';
+import { startPgBouncer } from '../support/pgbouncer.js';
+import { closeApps, oneApp } from '../support/suite.js';
+import { gate, sleep, until } from '../support/waiting.js';
+
+let pooler;
+afterEach(() => closeApps().then(() => pooler.stop()));
+
+/** Instances that share a PgBouncer with `serverConnections`, and one that goes around it. */
+async function startFleet(instances, serverConnections) {
+  const direct = await oneApp({ route: { waitMs: 0 } });
+  const { port, pathname } = new URL(direct.database.directUrl);
+  pooler = await startPgBouncer(Number(port), serverConnections);
+  const database = { ...direct.database, url: new URL(pathname, pooler.url).href };
+  const route = { timeoutMs: 20_000, waitMs: 20_000 };
+  return { direct, fleet: await many(instances, () => oneApp({ database, route })) };
+}
+
+test.each([
+  [1, 1],
+  [2, 2],
+  [4, 2],
+])('%i busy instances on %i server connections finish every request', async (instances, size) => {
+  const { direct, fleet } = await startFleet(instances, size);
+  for (const { script } of fleet) {
+    script.handler = async ({ charges }) => {
+      await sleep(50);
+      await charges.save({});
+      await sleep(2);
+      await charges.save({});
+    };
+  }
+  // Each key goes to two instances, where there are two.
+  const send = (i) => fleet[i % instances].post('/run', { key: `${i >> 1}` });
+  expect(statuses(await many(40, send))).toEqual(Array(40).fill(201));
+  expect(await direct.charges()).toBe(40);
+  await until(async () => (await direct.locks()) + (await direct.openTransactions()) === 0);
+});
+
+test('a request that commits or fails on the only server connection leaves other keys locked', async () => {
+  const { direct, fleet } = await startFleet(1, 1);
+  const [[t], held, key] = [fleet, gate(), newKey()];
+  t.script.handler = async ({ charges, run }) => {
+    if (run === 1) await held.pass();
+    await charges.save({});
+    if (run === 3) throw new Error('Declined');
+  };
+  const waiting = t.post('/run', { key });
+  await held.reached;
+  const others = [await t.post('/run'), await t.post('/run')];
+  const duplicate = await direct.post('/run', { key });
+  held.open();
+  expect(statuses([...others, duplicate, await waiting])).toEqual([201, 500, 409, 201]);
+  expect(await direct.charges()).toBe(2);
+});
+
+test('an instance that is never idle lets another have the only server connection', async () => {
+  const { fleet } = await startFleet(2, 1);
+  const [busy, quiet] = fleet;
+  busy.script.handler = ({ charges }) => sleep(30).then(() => charges.save({}));
+  let answer;
+  const load = many(4, async (i) => {
+    await sleep(i * 10);
+    while (!answer) expect((await busy.post('/run')).status).toBe(201);
+  });
+  await until(() => busy.script.runs >= 4);
+  answer = await quiet.post('/run');
+  await load;
+  expect(answer.status).toBe(201);
+});
