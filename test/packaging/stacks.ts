@@ -103,6 +103,7 @@ export const GRAPHQL = {
 export const PG_NATIVE = {
   ...NEST_12,
   dependencies: { ...NEST_12.dependencies, 'pg-native': '3' },
+  allowScripts: { libpq: true },
 };
 
 export const REDIS_ONLY = {

@@ -3,9 +3,11 @@ import { join } from 'node:path';
 import { install, LIBRARY, run } from '../support/outside-install.js';
 
 /** Installs a stack and the library into `folder`, and compiles one of the apps here against them. */
-export async function buildApp(folder, source, { type, dependencies, compilerOptions }, library) {
+export async function buildApp(folder, source, stack, library) {
+  const { type, dependencies, allowScripts, compilerOptions } = stack;
   await install(folder, {
     type,
+    allowScripts,
     dependencies: { ...dependencies, '@types/node': '20', [LIBRARY]: library },
     jest: { rootDir: 'src', transform: { '\\.ts$': 'ts-jest' } },
   });
