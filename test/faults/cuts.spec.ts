@@ -80,6 +80,21 @@ describe('when only the lock connection is cut', () => {
     expect(await t.sql('SELECT amount FROM charges')).toEqual([{ amount: 2 }]);
   });
 
+  test('and the database stays away for a while, a waiting handler gets its key back', async () => {
+    const [held, proxy] = [gate(), await TcpProxy.start(t.database.url)];
+    const cutOff = await oneApp({ database: t.database, typeorm: { url: proxy.url } });
+    cutOff.script.handler = ({ charges }) => held.pass().then(() => charges.save({}));
+    const answer = cutOff.post('/run');
+    await held.reached;
+    proxy.refuse();
+    await until(async () => (await t.locks()) === 0);
+    expect(await cutOff.post('/run')).toMatchObject(UNAVAILABLE);
+    proxy.accept();
+    await until(async () => (await t.locks()) === 1).finally(held.open);
+    expect([(await answer).status, await t.charges()]).toEqual([201, 1]);
+    await cutOff.close().then(() => proxy.stop());
+  });
+
   test('a request that was being claimed is answered, and its retry runs', async () => {
     const key = newKey();
     const release = await inOtherTransaction(t, 'LOCK idempotency_keys');

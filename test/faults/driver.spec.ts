@@ -78,8 +78,8 @@ test("every outcome is the same under OpenTelemetry's SQL comments", async () =>
     const t = await oneApp();
     t.script.handler = payOrDecline;
     await expectEveryOutcome(t);
-    t.script.handler = ({ dataSource }) => dataSource.query('SELECT current_query()');
-    expect((await t.post('/run')).text).toContain(`traceparent='00-${context.traceId}`);
+    const [{ current_query }] = await t.dataSource.query('SELECT current_query()');
+    expect(current_query).toContain(`traceparent='00-${context.traceId}`);
   } finally {
     definition.unpatch(pg);
   }
@@ -171,7 +171,10 @@ describe('on a LATIN1 database', () => {
     const settled = await Promise.allSettled(ids.map((id) => run(addressOf(id))));
     const [{ reason }] = settled.splice(2, 1);
     expect(settled.map(({ value }) => value?.result)).toEqual(Array(3).fill('支払い済み'));
-    expect(reason).toMatchObject({ retryable: false, message: expect.stringMatching(/LATIN1/) });
+    expect(reason).toMatchObject({
+      code: 'idempotency_key_invalid',
+      message: expect.stringMatching(/encoding/),
+    });
     expect(await run(addressOf('café'))).toEqual({ result: '支払い済み', replayed: true });
     await until(async () => (await t.locks()) === 0);
   });

@@ -124,6 +124,7 @@ describe('what can never succeed is never a 503', () => {
   test.each([
     ['a syntax error', ['SELEC 1']],
     ['a missing table', ['SELECT FROM missing']],
+    ['a statement that was never prepared', ['EXECUTE missing']],
     ['a NUL in a parameter', ['SELECT $1::text', ['\0']]],
     ['too few parameters, which Postgres calls a protocol violation', ['SELECT $1, $2', ['a']]],
     ['a parameter that the driver cannot send', ['SELECT $1::json', [{ amount: 1n }]]],

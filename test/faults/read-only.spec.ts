@@ -11,7 +11,7 @@ let primary, standby, proxy, t;
 const start = (typeorm) =>
   oneApp({
     database: { url: proxy.url, directUrl: primary.url },
-    typeorm: { applicationName: 'app', ...typeorm },
+    typeorm,
     route: { required: false },
   });
 
@@ -53,7 +53,8 @@ describe('on a standby', () => {
 
       // Nothing is cut this time, so the app gets away only by closing its connections itself.
       proxy.pointAt(primary.url);
-      const connections = "SELECT FROM pg_stat_activity WHERE application_name = 'app'";
+      const connections =
+        "SELECT FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()";
       await until(async () => (await queryOnce(standby.url, connections)).length === 0);
       expect([(await t.post('/run', { key })).status, await t.charges()]).toEqual([201, 1]);
     },

@@ -1,18 +1,16 @@
 import { setMaxListeners } from 'node:events';
 import { HttpException, Module } from '@nestjs/common';
-import { ClientProxyFactory, Transport } from '@nestjs/microservices';
 import { IdempotencyModule } from 'nestjs-idempotency-keys';
-import { freePort } from '../../libs/local-postgres/src/index.js';
+import { queryOnce } from '../../libs/local-postgres/src/index.js';
 import { inOtherTransaction, many, statuses, UNAVAILABLE } from '../faults/tools.js';
+import { createDatabase } from '../support/database.js';
 import { newKey } from '../support/http-client.js';
-import { closeConsumers, consumer, startConsumers } from '../support/scripted.consumer.js';
-import { scripted } from '../support/scripted.controller.js';
 import { closeApps, oneApp } from '../support/suite.js';
 import { gate, sleep, until } from '../support/waiting.js';
 
 let held;
 beforeEach(() => void (held = gate()));
-afterEach(() => (held.open(), Promise.all([closeApps(), closeConsumers()])));
+afterEach(() => (held.open(), closeApps()));
 
 /** Resolves once the request is refused, or else to `{ answer }` once its handler runs. */
 async function offer(t, request) {
@@ -85,24 +83,6 @@ describe('maxInFlight', () => {
       held.open();
       expect((await answer).status).toBe(201);
     });
-  });
-
-  test('is at most half used by a backlog of events, so HTTP is still served', async () => {
-    const options = { host: '127.0.0.1', port: await freePort() };
-    const transport = { transport: Transport.TCP, options };
-    const billing = consumer({ handler: ({ save }) => held.pass().then(save) });
-    const config = { controllers: [scripted().controller], options: { maxInFlight: 20 } };
-    const t = await startConsumers(transport, [billing], config);
-    const producer = ClientProxyFactory.create(transport);
-    await producer.connect();
-    for (let id = 0; id < 100; id++) producer.emit('charge', { id });
-    await until(() => billing.runs >= 10);
-
-    const answers = await many(8, () => t.post('/run'));
-    expect([statuses(answers), billing.runs]).toEqual([Array(8).fill(201), 10]);
-    held.open();
-    await until(async () => (await t.charges()) === 108);
-    await producer.close();
   });
 });
 
@@ -188,14 +168,14 @@ describe('shutdown', () => {
   });
 
   test('closes every connection that the instance opened', async () => {
-    const observer = await oneApp();
-    const typeorm = { url: observer.database.directUrl, applicationName: newKey() };
-    const t = await oneApp({ database: observer.database, typeorm });
-    const open = () =>
-      observer.count('pg_stat_activity WHERE application_name = $1', [typeorm.applicationName]);
+    const database = await createDatabase();
+    const t = await oneApp({ database, typeorm: { url: database.directUrl, synchronize: true } });
+    const others = `SELECT FROM pg_stat_activity WHERE datname = current_database()
+                    AND backend_type = 'client backend' AND pid <> pg_backend_pid()`;
+    const open = async () => (await queryOnce(database.directUrl, others)).length;
     await t.post('/run');
     expect(await open()).toBe(t.dataSource.driver.master.totalCount + 1);
     await t.close();
-    await until(async () => (await open()) === 0);
+    await until(async () => (await open()) === 0, 5000);
   });
 });

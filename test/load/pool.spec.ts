@@ -1,5 +1,5 @@
 import { UseGuards } from '@nestjs/common';
-import { kept, many, NOTHING, statuses, UNAVAILABLE } from '../faults/tools.js';
+import { many, statuses, UNAVAILABLE } from '../faults/tools.js';
 import { logs } from '../support/app.js';
 import { newKey } from '../support/http-client.js';
 import { closeApps, oneApp } from '../support/suite.js';
@@ -26,6 +26,21 @@ test('60 keys that wait before their first statement all overlap on a pool of 10
   expect([inUse, statuses(await answers)]).toEqual([0, Array(60).fill(201)]);
   expect(await t.charges()).toBe(60);
   await until(async () => (await t.locks()) + (await t.openTransactions()) === 0);
+});
+
+test('the lock connection stays in a transaction only while it holds a key, and keeps no snapshot', async () => {
+  const [t, held] = [await oneApp(), gate()];
+  const inTransaction = (condition) =>
+    t.count(
+      `pg_stat_activity WHERE datname = current_database() AND state LIKE 'idle in%' ${condition}`,
+    );
+  t.script.handler = held.pass;
+  const answer = t.post('/run');
+  await held.reached;
+  await until(() => inTransaction('AND backend_xmin IS NULL AND backend_xid IS NULL'));
+  held.open();
+  expect((await answer).status).toBe(201);
+  await until(async () => (await inTransaction('')) === 0);
 });
 
 test('a replay and a refusal do not wait for the pool', async () => {
@@ -65,14 +80,17 @@ describe('a pool of one', () => {
     expect([statuses(answers), await t.charges()]).toEqual([Array(60).fill(201), 40]);
   });
 
-  test('that stays taken gives a 503, and the key can be used again', async () => {
-    const t = await oneApp({ typeorm: { poolSize: 1 }, route: { timeoutMs: 400 } });
-    const [taken, key] = [await takeConnection(t), newKey()];
-    const answer = await t.post('/run', { key });
+  test('that stays taken delays neither a request for good, nor a replay meanwhile', async () => {
+    const [t, held, key] = [await oneApp({ typeorm: { poolSize: 1 } }), gate(), newKey()];
+    await t.post('/run', { key });
+    const taken = await takeConnection(t);
+    t.script.handler = ({ charges }) => charges.save({}).then(held.pass);
+    const answer = t.post('/run');
+    await held.reached;
+    const replay = await t.post('/run', { key });
+    held.open();
+    expect([replay.replayed, (await answer).status, await t.charges()]).toEqual([true, 201, 2]);
     await taken.release();
-    expect([answer.status, await kept(t)]).toEqual([503, NOTHING]);
-    await until(async () => (await t.post('/run', { key })).status === 201);
-    expect(await t.charges()).toBe(1);
   });
 
   test("is a 503 under pg's connectionTimeoutMillis too", async () => {

@@ -13,7 +13,7 @@ async function startFleet(instances, serverConnections) {
   const { port, pathname } = new URL(direct.database.directUrl);
   pooler = await startPgBouncer(Number(port), serverConnections);
   const database = { ...direct.database, url: new URL(pathname, pooler.url).href };
-  const route = { timeoutMs: 20_000, waitMs: 20_000 };
+  const route = { timeoutMs: 20_000, waitMs: 20_000, required: false };
   return { direct, fleet: await many(instances, () => oneApp({ database, route })) };
 }
 
@@ -53,6 +53,21 @@ test('a request that commits or fails on the only server connection leaves other
   held.open();
   expect(statuses([...others, duplicate, await waiting])).toEqual([201, 500, 409, 201]);
   expect(await direct.charges()).toBe(2);
+});
+
+test('a request leaves none of its modes on the server connection that it shared', async () => {
+  const { direct, fleet } = await startFleet(1, 1);
+  const [[t], held] = [fleet, gate()];
+  t.script.handler = async ({ charges, dataSource, run }) => {
+    if (run === 1) return held.pass();
+    return run === 2 ? dataSource.query('SET TRANSACTION READ ONLY') : charges.save({});
+  };
+  const waiting = t.post('/run');
+  await held.reached;
+  await t.post('/run', { key: null });
+  const writer = await t.post('/run');
+  held.open();
+  expect([statuses([writer, await waiting]), await direct.charges()]).toEqual([[201, 201], 1]);
 });
 
 test('an instance that is never idle lets another have the only server connection', async () => {

@@ -84,29 +84,26 @@ export function outageTests(queue) {
     expect([await t.charges(), t.deadLetters]).toEqual([300, []]);
   });
 
-  test('a backlog past maxInFlight uses no delivery, does not spin, and leaves room for HTTP', async () => {
+  test('a backlog past maxInFlight uses no delivery, does not spin, and leaves half to HTTP', async () => {
     await queue.redeclare(TIGHT);
     const held = gate();
     const billing = consumer({ handler: ({ save }) => held.pass().then(save) });
     const { controller } = scripted();
-    const t = await queue.consume([billing], { server: unlimited, controllers: [controller] });
+    const config = { server: unlimited, controllers: [controller], options: { maxInFlight: 40 } };
+    const t = await queue.consume([billing], config);
     try {
-      await publish(1200);
-      await until(async () => billing.runs > 0 && (await queue.waiting()) === 0);
-      await sleep(500);
-      expect(billing.runs).toBeLessThanOrEqual(500);
-      expect(t.outcomes).toEqual([]);
+      await publish(200);
+      await until(async () => billing.runs >= 20 && (await queue.waiting()) === 0);
+      await sleep(200);
+      expect([billing.runs, t.outcomes]).toEqual([20, []]);
+      const answers = await Promise.all(Array.from({ length: 16 }, () => t.post('/run')));
+      expect(answers.map(({ status }) => status)).toEqual(Array(16).fill(201));
     } finally {
       held.open();
     }
-    const keys = ['a', 'b', 'c'];
-    const answers = await Promise.all(keys.map((key) => t.post('/run', { key })));
-    expect(answers.map(({ status }) => status)).toEqual([201, 201, 201]);
-    expect(queue.answers.length).toBeLessThan(1200);
-
-    await until(() => queue.answers.length >= 1200, 45_000);
+    await queue.answered(200);
     expect(queue.answers.filter((answer) => !answer.startsWith('ack'))).toEqual([]);
-    expect([billing.runs, await t.charges(), t.deadLetters]).toEqual([1200, 1203, []]);
+    expect([billing.runs, await t.charges(), t.deadLetters]).toEqual([200, 216, []]);
   });
 
   describe.each([

@@ -1,8 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../core/async.js';
 
-/** Half the default `maxInFlight`, so that a queue with no prefetch limit leaves room for HTTP. */
-const MAX_RUNNING = 500;
 const FIRST_PAUSE_MS = 500;
 const MAX_PAUSE_MS = 30_000;
 /** Shorter, since it adds to every outage. */
@@ -17,9 +15,12 @@ export class Backlog {
   private readonly forStore = new Line();
   private probes?: NodeJS.Timeout;
 
+  constructor(private readonly maxInFlight: number) {}
+
   /** Runs `attempt` when there is room. Resolves to nothing if `signal` aborts during the wait. */
   async inTurn<T>(signal: AbortSignal, attempt: () => Promise<T>): Promise<T | undefined> {
-    if (this.running < MAX_RUNNING) this.running++;
+    // Half, so that a queue with no prefetch limit leaves room for HTTP.
+    if (this.running < this.maxInFlight / 2) this.running++;
     else if (!(await this.forTurn.join(signal))) return undefined;
     try {
       return await attempt();

@@ -13,7 +13,7 @@ const STOPPING = new Error('The app is shutting down, so the message is left to 
 
 /** The deliveries that one server has not answered yet. */
 export class Inbox {
-  readonly backlog = new Backlog();
+  readonly backlog: Backlog;
   private readonly holds = new Set<AbortController>();
   private isClosing = false;
 
@@ -21,6 +21,7 @@ export class Inbox {
     readonly engine: Engine,
     readonly broker: Broker,
   ) {
+    this.backlog = new Backlog(engine.inFlight.max);
     engine.stopping.addEventListener('abort', () => this.endWaits());
   }
 

@@ -8,15 +8,16 @@ export interface PgError {
 }
 
 export const READ_ONLY = '25006';
+export const STATEMENT_IS_GONE = '26000';
 export const LOCK_NOT_AVAILABLE = '55P03';
 /** The `1 / 0` with which a statement of ours stops its packet when a condition does not hold. */
 export const FENCE = '22012';
 
 /**
  * Serialization failures and deadlocks, lock and statement timeouts, no space, memory or
- * connections, a lost connection, a shutdown, the timeouts of an idle transaction, and a lost statement.
+ * connections, a failing disk, a lost connection, a shutdown, and the timeouts of a transaction.
  */
-const PASSING = /^(40001|40003|40P01|55P03|57014|53[0-3]..|08[^P]..|57P0.|25P0[34]|26000)$/;
+const PASSING = /^(40001|40003|40P01|55P03|57014|53[0-3]..|58030|08[^P]..|57P0.|25P0[34])$/;
 
 /** An error and its causes. A data layer keeps the driver's error under a name of its own. */
 export function* causesOf(error: unknown): Generator<PgError> {
@@ -55,7 +56,7 @@ export function refusalOf(what: string, error: unknown): IdempotencyException {
   const lostRace =
     state === FENCE || /^idempotency_(keys|steps)_pkey$/.test((error as PgError).constraint ?? '');
   // Only the server's own verdict proves that nothing was committed.
-  if (!state || state === READ_ONLY || lostRace || isPassing(error))
+  if (!state || state === READ_ONLY || state === STATEMENT_IS_GONE || lostRace || isPassing(error))
     return unavailable(what, error);
   return transactionFailed(error);
 }

@@ -15,8 +15,8 @@ export class Lease {
   closeBecause?: Error;
   /** It came with a transaction that has begun and run nothing. */
   hasBegun = false;
-  /** It is the lock connection, whose transaction must be chained to keep a pooler's server. */
-  isLoan = false;
+  /** On the lock connection, the token of the locks that it holds. */
+  lentUnder?: string;
   onLost: (error: Error) => void = ignore;
   onReturn: () => void = ignore;
   private isReturned = false;
@@ -32,6 +32,11 @@ export class Lease {
     private readonly giveBack: (closeBecause?: Error) => void,
   ) {
     client.on('error', this.onError);
+  }
+
+  /** It is the lock connection, whose transaction must be chained to keep a pooler's server. */
+  get isLoan(): boolean {
+    return !!this.lentUnder;
   }
 
   exchange(packet: Packet): Promise<unknown> {

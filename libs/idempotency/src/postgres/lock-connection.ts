@@ -11,6 +11,8 @@ import type { Survey } from './survey.js';
 /** Well under the shortest idle timeout that we set. A gap can last two beats. */
 const HEARTBEAT_MS = 300;
 
+const SPARE_PATIENCE_MS = 5_000;
+
 export interface LockOwner {
   /** Every lock that the connection held under `token` is gone, or soon will be. */
   onLost(token: string): void;
@@ -52,7 +54,8 @@ export class LockConnection {
       ...options,
       // pg hides the password from a spread.
       password: options.password,
-      max: 1,
+      // The second is the spare.
+      max: 2,
       min: 0,
       allowExitOnIdle: true,
       application_name: 'idempotency locks',
@@ -64,7 +67,7 @@ export class LockConnection {
   /** Commits the statements. Unless `keepsLocks`, that frees every lock and ends the chain. */
   async send(statements: Statement[], keepsLocks: boolean, timeoutMs: number): Promise<Reply[]> {
     const patienceMs = timeoutMs + SERVER_TIMEOUT_MARGIN_MS;
-    const lease = (this.lease ??= await this.connect(patienceMs));
+    const lease = (this.lease ??= await this.open(patienceMs));
     const opening = this.opening();
     const idleMs = Math.min(patienceMs, this.server.idleTimeoutMs);
     const chain: Statement[] = [
@@ -104,8 +107,14 @@ export class LockConnection {
       if (closeBecause) own.destroy(closeBecause);
       onReturn();
     });
-    loan.isLoan = loan.hasBegun = true;
+    loan.lentUnder = this.token;
+    loan.hasBegun = true;
     return loan;
+  }
+
+  /** Without a pooler, a starved request can have a second connection, and holds up no claim. */
+  spare(): Promise<Lease> {
+    return this.connect(SPARE_PATIENCE_MS);
   }
 
   drop(reason: Error): void {
@@ -120,8 +129,10 @@ export class LockConnection {
   private opening(): Statement[] {
     const { wasLent } = this;
     this.wasLent = false;
-    // A chained transaction inherits the borrower's level.
-    if (this.token) return wasLent ? [['SET TRANSACTION ISOLATION LEVEL READ COMMITTED']] : [];
+    // A chained transaction inherits the borrower's modes.
+    if (wasLent && this.token)
+      return [['SET TRANSACTION ISOLATION LEVEL READ COMMITTED, READ WRITE']];
+    if (this.token) return [];
     this.token = newToken();
     const beat = (): void => {
       if (!this.wasUsed) this.owner.onHeartbeat();
@@ -145,7 +156,11 @@ export class LockConnection {
       throw new Error('The database accepted no connection in time');
     }
     if (!this.server.isPooled) allowPreparing(client);
-    const lease = new Lease(client, (closeBecause) => client.release(closeBecause));
+    return new Lease(client, (closeBecause) => client.release(closeBecause));
+  }
+
+  private async open(patienceMs: number): Promise<Lease> {
+    const lease = await this.connect(patienceMs);
     lease.onLost = () => {
       const { token } = this;
       this.forget();

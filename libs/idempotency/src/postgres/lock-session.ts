@@ -1,9 +1,8 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { type Deferred, deferred, ignore } from '../core/async.js';
-import { FairQueue } from '../core/fair-queue.js';
 import { leaveScopes } from '../core/scope.js';
-import type { RecordId } from '../core/store.js';
-import { isPassing, sqlState } from './faults.js';
-import { type KeyTable, type Lookup, readLookups } from './key-table.js';
+import { type Claimed, type Claiming, ClaimQueue, type Hold } from './claim-queue.js';
+import { type KeyTable, readLookups } from './key-table.js';
 import type { Lease } from './lease.js';
 import { BatchError, LockConnection, type LockOwner } from './lock-connection.js';
 import { tryKeys, unlockKeys } from './lock-statements.js';
@@ -12,33 +11,18 @@ import type { PgPool } from './pg.js';
 import type { Lender } from './pool.js';
 import type { Survey } from './survey.js';
 
+export type { Hold };
+
 const MAX_BATCH = 100;
 
 /** How long an unlock that nobody waits for may wait for a batch to ride in. */
 const LINGER_MS = 10;
 
-/** The right to run one key. A request without a key has one too, which locks nothing. */
-export interface Hold {
-  readonly key?: { id: RecordId; lock: string };
-  readonly timeoutMs: number;
-  /** The session under which the key was last locked. */
-  token?: string;
-  /** The request's own transaction holds the lock too. */
-  isCovered: boolean;
-  isReleased: boolean;
-}
+/** How often a key whose lock was lost is tried again. */
+const REGAIN_MS = 250;
 
-export interface Claimed {
-  /** The key is locked, and must be released. */
-  isWon: boolean;
-  found: Lookup;
-}
-
-interface Claiming extends Deferred<Claimed> {
-  hold: Hold;
-  /** It has been in a batch that failed for a reason that may be another's. */
-  isRetry?: boolean;
-}
+/** While the pooler is starved, turns of this length without new keys alternate with turns with them. */
+const TURN_MS = 1_000;
 
 interface Task extends Deferred<Reply[] | undefined> {
   statements: Statement[];
@@ -53,15 +37,14 @@ export class LockSession implements LockOwner, Lender {
   readonly isPooled: boolean;
   private readonly connection: LockConnection;
   private readonly held = new Map<string, Hold>();
-  private readonly claims = new FairQueue<Claiming>();
-  /** Each goes in a batch of its own, so that one bad id fails no other. */
-  private readonly suspects: Claiming[] = [];
+  private readonly claims = new ClaimQueue();
   private readonly tasks: Task[] = [];
   private readonly loans: Deferred<Lease | undefined>[] = [];
   private unlocks: string[] = [];
   private flushed?: Deferred<void>;
   private linger?: NodeJS.Timeout;
   private running?: Promise<void>;
+  private yieldsUntil = -Infinity;
   private isClosed = false;
 
   constructor(
@@ -80,10 +63,8 @@ export class LockSession implements LockOwner, Lender {
   /** Also locks a held key again after the connection was lost. */
   claim(hold: Hold): Promise<Claimed> {
     if (this.isClosed) return Promise.reject(new Error('The app is shutting down'));
-    const claiming = { ...deferred<Claimed>(), hold };
-    this.claims.push(hold.key?.id.clientId, claiming);
     this.schedule();
-    return claiming.promise;
+    return this.claims.add(hold);
   }
 
   /** A transaction has found the hold's session dead, perhaps before we have. */
@@ -118,6 +99,7 @@ export class LockSession implements LockOwner, Lender {
   }
 
   lend(): Promise<Lease | undefined> {
+    if (!this.isPooled) return this.connection.spare();
     const loan = deferred<Lease | undefined>();
     this.loans.push(loan);
     this.schedule();
@@ -133,7 +115,7 @@ export class LockSession implements LockOwner, Lender {
 
   onLost(token: string): void {
     this.unlocks = [];
-    for (const hold of this.held.values()) if (hold.token === token) this.claim(hold).catch(ignore);
+    for (const hold of this.held.values()) if (hold.token === token) void this.regain(hold);
   }
 
   onHeartbeat(): void {
@@ -144,6 +126,13 @@ export class LockSession implements LockOwner, Lender {
     return [...this.held].flatMap(([lock, { token }]) =>
       token === this.connection.token ? lock : [],
     );
+  }
+
+  private async regain(hold: Hold): Promise<void> {
+    while (this.held.get(hold.key!.lock) === hold && hold.token !== this.connection.token) {
+      const claimed = await this.claim(hold).catch(ignore);
+      if (!claimed?.isWon) await sleep(REGAIN_MS, undefined, { ref: false });
+    }
   }
 
   private flushSoon(): void {
@@ -162,9 +151,9 @@ export class LockSession implements LockOwner, Lender {
 
   private async work(): Promise<void> {
     for (;;) {
-      // No new key is taken while work is starved, so that the pooler's server comes free.
-      const hasClaims =
-        this.loans.length === 0 && (this.suspects.length > 0 || !this.claims.isEmpty);
+      // Only an instance that holds no key gives the pooler's server to the next one.
+      const isYielding = !!this.connection.token && performance.now() < this.yieldsUntil;
+      const hasClaims = !this.claims.isEmpty && this.loans.length === 0 && !isYielding;
       if (hasClaims || this.tasks.length > 0 || this.flushed) await this.sendBatch(hasClaims);
       else if (this.loans.length > 0) await this.lendTo(this.loans.shift()!);
       else break;
@@ -172,19 +161,16 @@ export class LockSession implements LockOwner, Lender {
     this.running = undefined;
   }
 
-  private lendTo(borrower: Deferred<Lease | undefined>): Promise<void> {
-    return new Promise((onReturn) => {
-      const loan = this.connection.lend(onReturn);
-      borrower.resolve(loan);
-      if (!loan) onReturn();
-    });
-  }
-
-  private takeClaims(): Claiming[] {
-    const claims = this.suspects.splice(0, 1);
-    if (claims.length > 0) return claims;
-    while (claims.length < MAX_BATCH && !this.claims.isEmpty) claims.push(this.claims.shift()!);
-    return claims;
+  private async lendTo(borrower: Deferred<Lease | undefined>): Promise<void> {
+    const returned = deferred();
+    const loan = this.connection.lend(returned.resolve);
+    borrower.resolve(loan);
+    if (!loan) return;
+    await returned.promise;
+    const now = performance.now();
+    if (now > this.yieldsUntil + TURN_MS) this.yieldsUntil = now + TURN_MS;
+    // The borrower's commit has ended the idle timeout, and a batch sets it again.
+    void this.flush();
   }
 
   private takeTasks(): Task[] {
@@ -211,7 +197,7 @@ export class LockSession implements LockOwner, Lender {
     const { connection, held, unlocks, flushed } = this;
     this.unlocks = [];
     this.flushed = undefined;
-    const [claims, tasks] = [takesClaims ? this.takeClaims() : [], this.takeTasks()];
+    const [claims, tasks] = [takesClaims ? this.claims.take(MAX_BATCH) : [], this.takeTasks()];
     const wanted = this.contenders(claims);
     const statements: Statement[] = unlocks.length > 0 ? [unlockKeys(unlocks)] : [];
     const claimsAt = statements.length;
@@ -226,16 +212,15 @@ export class LockSession implements LockOwner, Lender {
     let timeoutMs = 0;
     for (const hold of held.values()) timeoutMs = Math.max(timeoutMs, hold.timeoutMs);
     for (const { hold } of claims) timeoutMs = Math.max(timeoutMs, hold.timeoutMs);
-    const wasConnected = !!connection.token;
     try {
-      if (!wasConnected && claims.length === 0) return;
+      if (!connection.token && claims.length === 0) return;
       const replies = await connection.send(statements, held.size + claims.length > 0, timeoutMs);
       if (claims.length > 0) this.settle(claims, wanted, replies[claimsAt], replies[claimsAt + 1]);
       let at = tasksAt;
       for (const task of tasks) task.resolve(replies.slice(at, (at += task.statements.length)));
     } catch (error) {
       if (error instanceof BatchError) this.blame(error, error.index - tasksAt, claims, tasks);
-      else this.failAll(error, claims, tasks, wasConnected);
+      else this.failAll(error, claims, tasks);
     } finally {
       flushed?.resolve();
       if (connection.token && (this.unlocks.length > 0 || held.size === 0)) this.flushSoon();
@@ -275,20 +260,13 @@ export class LockSession implements LockOwner, Lender {
       index < 0 ? undefined : tasks.find((task) => (index -= task.statements.length) < 0);
     culprit?.reject(cause);
     this.tasks.unshift(...tasks.filter((task) => task !== culprit));
-    for (const claiming of claims) {
-      if (culprit) this.claims.push(claiming.hold.key?.id.clientId, claiming);
-      else if (claims.length > 1 && !isPassing(cause)) this.suspects.push(claiming);
-      else claiming.reject(cause);
-    }
+    if (culprit) for (const claiming of claims) this.claims.push(claiming);
+    else this.claims.blame(claims, cause);
   }
 
-  /** A write may have been committed. A claim has left nothing, and gets one new connection. */
-  private failAll(error: unknown, claims: Claiming[], tasks: Task[], wasConnected: boolean): void {
+  /** A write may have been committed, so it is not sent again. */
+  private failAll(error: unknown, claims: Claiming[], tasks: Task[]): void {
     for (const { reject } of tasks) reject(error);
-    const mayBeStale = wasConnected || sqlState(error)?.startsWith('57P');
-    for (const claiming of claims) {
-      if (claiming.isRetry || !mayBeStale) claiming.reject(error);
-      else this.claims.push(claiming.hold.key?.id.clientId, { ...claiming, isRetry: true });
-    }
+    this.claims.retryOnce(claims, error);
   }
 }

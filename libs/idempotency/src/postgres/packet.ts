@@ -54,9 +54,11 @@ type PacketQuery = new (
   callback: Callback,
 ) => PgQuery;
 
-/** A subclass, since pipeline mode refuses other custom queries and tracing libraries copy them. */
+/** A subclass, since pipeline mode refuses other custom queries. */
 function packetQueryClass(Query: typeof PgQuery): PacketQuery {
   return class extends Query {
+    /** Still unnamed to pg. With no name, OpenTelemetry's SQL commenter sends a plain copy instead. */
+    readonly name = '';
     private ourRows: Row[] = [];
 
     constructor(

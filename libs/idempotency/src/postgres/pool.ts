@@ -6,7 +6,7 @@ import type { Reply, Statement } from './packet.js';
 import type { Database } from './pg.js';
 import { allowPreparing } from './prepared.js';
 
-/** With no connection for this long, and none of ours to come back, the lock connection is lent. */
+/** With no connection for this long, and none of ours to come back, a request borrows one. */
 const STARVED_AFTER_MS = 500;
 const STILL_STARVED_AFTER_MS = 10;
 
@@ -107,23 +107,26 @@ export class Pool {
     const connecting = lender.isPooled ? this.connectAndBegin(wish) : this.connect();
     // A commit that fails ends the chain, and the pooler would hand our locks to its next client.
     const mayBorrow = !lender.isPooled || wish.isolationLevel !== 'SERIALIZABLE';
-    let loan: Lease | undefined;
-    while (!loan && performance.now() < deadline) {
-      const pauseMs = this.isStarved ? STILL_STARVED_AFTER_MS : STARVED_AFTER_MS;
-      const lease = await within(Math.min(pauseMs, deadline - performance.now()), connecting);
-      if (lease !== LATE) {
-        this.isStarved = false;
-        return lease;
+    let own: Lease | undefined;
+    try {
+      while (performance.now() < deadline) {
+        const pauseMs = this.isStarved ? STILL_STARVED_AFTER_MS : STARVED_AFTER_MS;
+        const lease = await within(Math.min(pauseMs, deadline - performance.now()), connecting);
+        if (lease !== LATE) {
+          this.isStarved = false;
+          return (own = lease);
+        }
+        if (this.working > 0 || !mayBorrow) continue;
+        this.isStarved = true;
+        this.working++;
+        const loan = await lender.lend().finally(() => this.working--);
+        if (loan) return loan;
       }
-      if (this.working > 0 || !mayBorrow) continue;
-      this.isStarved = true;
-      this.working++;
-      loan = await lender.lend();
-      this.working--;
+      throw noConnection();
+    } finally {
+      if (!own)
+        connecting.then((late) => (late.hasBegun ? late.rollBack() : late.release()), ignore);
     }
-    connecting.then((late) => (late.hasBegun ? late.rollBack() : late.release()), ignore);
-    if (loan) return loan;
-    throw noConnection();
   }
 
   private async connectAndBegin({ isolationLevel, patienceMs }: Wish): Promise<Lease> {

@@ -1,9 +1,8 @@
 import { hash } from 'node:crypto';
-import { sqlState } from './faults.js';
+import { sqlState, STATEMENT_IS_GONE } from './faults.js';
 import type { PgClient } from './pg.js';
 
 /** The app has run `DISCARD ALL` or `DEALLOCATE`. */
-export const STATEMENT_IS_GONE = '26000';
 
 const names = new Map<string, string>();
 const preparedOn = new WeakMap<PgClient, Set<string> | undefined>();

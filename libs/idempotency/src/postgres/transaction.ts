@@ -1,13 +1,12 @@
 import { ignore } from '../core/async.js';
 import { unavailable } from '../core/exception.js';
 import type { IsolationLevel } from '../core/store.js';
-import { FENCE, sqlState } from './faults.js';
+import { FENCE, sqlState, STATEMENT_IS_GONE } from './faults.js';
 import { type Lease, ROLLBACK_PATIENCE_MS } from './lease.js';
 import type { Hold, LockSession } from './lock-session.js';
 import { proveHold, SERVER_TIMEOUT_MARGIN_MS } from './lock-statements.js';
 import type { AppQuery, Packet, Reply, Statement } from './packet.js';
 import type { Pool } from './pool.js';
-import { STATEMENT_IS_GONE } from './prepared.js';
 import { rolledBack } from './stragglers.js';
 import type { Survey } from './survey.js';
 
@@ -180,8 +179,9 @@ export class Transaction {
     const wasOpen = this.isOpen;
     const settings = wasOpen ? [] : this.settings();
     const ours = wasOpen ? [] : this.opening(lease);
-    // On the lock connection itself, the key's lock needs no proof.
-    const proven = hold?.key && !hold.isCovered && !lease.isLoan ? hold.token : undefined;
+    // On the very connection that holds the key's lock, it needs no proof.
+    const needsProof = hold?.key && !hold.isCovered && hold.token !== lease.lentUnder;
+    const proven = needsProof ? hold.token : undefined;
     const proofAt = proven ? ours.push(proveHold(hold!.key!.lock, proven)) - 1 : -1;
     const prefixLength = ours.push(...settings, ...owed);
     const packet = { ours, theirs, replies: [] as Reply[], result: undefined as unknown };
