@@ -1,6 +1,7 @@
 import { UseGuards } from '@nestjs/common';
 import { many, statuses, UNAVAILABLE } from '../faults/tools.js';
 import { logs } from '../support/app.js';
+import { createDatabase } from '../support/database.js';
 import { newKey } from '../support/http-client.js';
 import { closeApps, oneApp } from '../support/suite.js';
 import { TcpProxy } from '../support/tcp-proxy.js';
@@ -81,7 +82,10 @@ describe('a pool of one', () => {
   });
 
   test('that stays taken delays neither a request for good, nor a replay meanwhile', async () => {
-    const [t, held, key] = [await oneApp({ typeorm: { poolSize: 1 } }), gate(), newKey()];
+    // Behind a pooler the request would borrow the lock connection, and the replay would wait.
+    const [database, held, key] = [await createDatabase(), gate(), newKey()];
+    const typeorm = { url: database.directUrl, poolSize: 1, synchronize: true };
+    const t = await oneApp({ database, typeorm });
     await t.post('/run', { key });
     const taken = await takeConnection(t);
     t.script.handler = ({ charges }) => charges.save({}).then(held.pass);

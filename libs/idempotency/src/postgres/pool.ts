@@ -109,20 +109,21 @@ export class Pool {
     const mayBorrow = !lender.isPooled || wish.isolationLevel !== 'SERIALIZABLE';
     let own: Lease | undefined;
     try {
-      while (performance.now() < deadline) {
+      for (;;) {
+        const remainingMs = deadline - performance.now();
         const pauseMs = this.isStarved ? STILL_STARVED_AFTER_MS : STARVED_AFTER_MS;
-        const lease = await within(Math.min(pauseMs, deadline - performance.now()), connecting);
+        const lease = await within(Math.max(0, Math.min(pauseMs, remainingMs)), connecting);
         if (lease !== LATE) {
           this.isStarved = false;
           return (own = lease);
         }
+        if (remainingMs <= pauseMs) throw noConnection();
         if (this.working > 0 || !mayBorrow) continue;
         this.isStarved = true;
         this.working++;
         const loan = await lender.lend().finally(() => this.working--);
         if (loan) return loan;
       }
-      throw noConnection();
     } finally {
       if (!own)
         connecting.then((late) => (late.hasBegun ? late.rollBack() : late.release()), ignore);

@@ -2,8 +2,6 @@ import { hash } from 'node:crypto';
 import { sqlState, STATEMENT_IS_GONE } from './faults.js';
 import type { PgClient } from './pg.js';
 
-/** The app has run `DISCARD ALL` or `DEALLOCATE`. */
-
 const names = new Map<string, string>();
 const preparedOn = new WeakMap<PgClient, Set<string> | undefined>();
 
