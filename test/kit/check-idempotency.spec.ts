@@ -4,12 +4,14 @@ import { NestFactory } from '@nestjs/core';
 import { FastifyAdapter } from '@nestjs/platform-fastify';
 import { Test } from '@nestjs/testing';
 import { IdempotencyModule, Idempotent, webhook } from 'nestjs-idempotency-keys';
-import { checkIdempotency, MemoryStore } from 'nestjs-idempotency-keys/testing';
+import { MemoryStore } from 'nestjs-idempotency-keys/testing';
 import { DataSource } from 'typeorm';
 import { checkPayments } from '../../docs/snippets/check-route.js';
 import { logger, moduleOf, PLATFORMS } from '../support/app.js';
 import { Charge } from '../support/charge.entity.js';
 import { closeApps, oneApp, useApp } from '../support/suite.js';
+import { until } from '../support/waiting.js';
+import { check, problemsOf } from './checking.js';
 
 const ALL = [
   'retries',
@@ -18,22 +20,12 @@ const ALL = [
   'changed body',
   'second client',
   'failure before commit',
+  'different keys',
 ];
-
-const check = (t, options?, path = '/run') =>
-  checkIdempotency(t.app, {
-    request: { path, headers: { 'X-Client': 'alice' }, body: { amount: 5 } },
-    otherClient: { headers: { 'x-client': 'bob' } },
-    countEffects: t.charges,
-    ...options,
-  });
-
-/** The lines of the error, by check. */
-async function problemsOf(checking) {
-  const { message } = await checking.catch((error) => error);
-  expect(message).toMatch(/^The route is not safe to retry:/);
-  return Object.fromEntries([...message.matchAll(/^- (.+?): (.*)/gm)].map((line) => line.slice(1)));
-}
+const NOT_ASKED = {
+  'interrupted steps': 'The request has no steps.',
+  'racing keys': 'Set "race".',
+};
 
 afterEach(closeApps);
 
@@ -41,8 +33,8 @@ describe.each(PLATFORMS)('%s', (platform) => {
   const t = useApp({ platform });
 
   test('a right route passes, and works as before afterwards', async () => {
-    expect(await check(t)).toEqual({ passed: ALL, skipped: {} });
-    expect(t.outcomes.filter(({ type }) => type === 'failed')).toHaveLength(1);
+    expect(await check(t)).toEqual({ passed: ALL, skipped: NOT_ASKED });
+    expect(t.outcomes.filter(({ type }) => type === 'failed')).toHaveLength(5);
     expect((await t.post('/run')).status).toBe(201);
     await until(async () => (await t.locks()) + (await t.openTransactions()) === 0);
   });
@@ -63,6 +55,7 @@ describe.each(PLATFORMS)('%s', (platform) => {
     t.script.handler = () => second.getRepository(Charge).save({});
     expect(await problemsOf(check(t).finally(() => second.destroy()))).toEqual({
       'failure before commit': expect.stringMatching(/count by 2;.*second data source/),
+      'different keys': expect.stringContaining('changed the count by 6'),
     });
   });
 
@@ -87,8 +80,12 @@ describe.each(PLATFORMS)('%s', (platform) => {
       ...(platform === 'fastify' ? [new FastifyAdapter()] : []),
     );
     expect(await checkPayments(app, { count: async () => count })).toEqual({
-      passed: ALL.slice(0, -1),
-      skipped: { 'failure before commit': 'This store rolls nothing back.' },
+      passed: ALL.slice(0, -2),
+      skipped: {
+        ...NOT_ASKED,
+        'failure before commit': 'This store rolls nothing back.',
+        'different keys': 'This store rolls nothing back.',
+      },
     });
     expect(app.getHttpServer().listening).toBe(false);
     await app.close();
@@ -114,7 +111,7 @@ describe('kinds of routes', () => {
     t.script.handler = ({ idempotency }) => void calls.add(idempotency.deriveKey('charge'));
     expect((await check(t, { countEffects })).passed).toEqual(ALL);
     t.script.handler = ({ run }) => void calls.add(run);
-    expect(Object.keys(await problemsOf(check(t, { countEffects })))).toEqual([ALL.at(-1)]);
+    expect(Object.keys(await problemsOf(check(t, { countEffects })))).toEqual(ALL.slice(-2));
   });
 
   test('two effects, one of them late, and a run() inside the handler pass', async () => {
@@ -140,6 +137,7 @@ describe('kinds of routes', () => {
     const body = new URLSearchParams({ amount: '5' });
     const request = { path: '/run', headers: { 'x-client': 'alice' }, body };
     expect((await check(t, { request, otherClient: undefined })).skipped).toEqual({
+      ...NOT_ASKED,
       'changed body': expect.stringContaining('"changedBody"'),
       'second client': expect.stringContaining('"otherClient"'),
     });
@@ -153,7 +151,7 @@ describe('kinds of routes', () => {
       request: (key) => ({ path: '/run', body: { id: `evt_${key}` } }),
       skip: ['changed body', 'second client'],
     });
-    expect(passed).toEqual([...ALL.slice(0, 3), ALL.at(-1)]);
+    expect(passed).toEqual([...ALL.slice(0, 3), ...ALL.slice(-2)]);
   });
 
   test('another header passes with keyHeader', async () => {
@@ -168,6 +166,12 @@ describe('kinds of routes', () => {
     [{ countEffects: undefined }, 'needs "request" and "countEffects"'],
     [{ request: { path: 'run' } }, 'a path that begins with "/"'],
     [{ skip: ['retry'] }, '"skip" must be a list of some of: retries'],
+    [{ race: {} }, '"race" must be an object with an "invariant" function'],
+    [{ race: { invariant: () => true, requests: {} } }, 'unknown option "requests"'],
+    [{ race: { invariant() {} } }, '"invariant" must give true or false, not undefined'],
+    [{ race: { invariant: () => false } }, 'does not hold even before the race'],
+    [{ race: { invariant: () => true, request: { path: '/missing' } } }, /proves nothing.*404/],
+    [{ alongside: { path: '/missing' } }, /"alongside" must succeed.*got 404/],
     [{ otherclient: {} }, 'unknown option "otherclient"'],
     [{ otherClient: { headers: { 'x-client': '' } } }, 'whose request must succeed'],
   ])('a check that would prove nothing is refused: %j', async (options, message) => {

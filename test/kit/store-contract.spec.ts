@@ -43,3 +43,17 @@ test.each([
     code: 'ERR_ASSERTION',
   });
 });
+
+test('the contract fails a store whose forgetClient() takes the id for a prefix', async () => {
+  const [store, clients] = [new MemoryStore(), new Set()];
+  const [claim, forgetClient] = [store.claim.bind(store), store.forgetClient.bind(store)];
+  store.claim = (request) => (clients.add(request.id.clientId), claim(request));
+  store.forgetClient = async (prefix) => {
+    const matching = [...clients].filter((client) => client.startsWith(prefix));
+    return (await Promise.all(matching.map(forgetClient)))[0];
+  };
+  const checks = storeContract({ store: () => store, rollsBack: false });
+  await expect(checks.find(({ name }) => /forgetClient/.test(name)).run()).rejects.toMatchObject({
+    code: 'ERR_ASSERTION',
+  });
+});

@@ -1,9 +1,11 @@
 import type { INestApplication } from '@nestjs/common';
-import { validated } from '../core/validated.js';
-import { type Baseline, type CheckName, CHECKS, describeReply } from './checks.js';
-import { engineOf } from './commit-hook.js';
+import { integer, validated } from '../core/validated.js';
+import { type CheckName, CHECKS } from './checks.js';
+import { ClaimHooks } from './claim-hooks.js';
+import { engineOf } from './engine-of.js';
 import { Loopback } from './loopback.js';
-import { type Subject, Trial } from './trial.js';
+import { type Race, type Subject, Trial } from './trial.js';
+import { baselineOf } from './verdicts.js';
 
 export interface CheckOptions extends Subject {
   /** Checks that do not apply, such as `changed body` on a webhook. */
@@ -30,7 +32,8 @@ export async function checkIdempotency(
   assertValid(options);
   const engine = engineOf(app);
   const loopback = await Loopback.open(app);
-  const newTrial = (): Promise<Trial> => new Trial(options, engine, loopback).begin();
+  const hooks = new ClaimHooks(await engine.store());
+  const newTrial = (): Promise<Trial> => new Trial(options, { engine, loopback, hooks }).begin();
   try {
     const baseline = await baselineOf(await newTrial());
     const report: CheckReport = { passed: [], skipped: {} };
@@ -46,29 +49,26 @@ export async function checkIdempotency(
     if (problems.length === 0) return report;
     throw new Error(['The route is not safe to retry:', ...problems].join('\n'));
   } finally {
+    hooks.remove();
     await loopback.close();
   }
 }
 
-/** With a request that does nothing, every check of the count would pass. */
-async function baselineOf(trial: Trial): Promise<Baseline> {
-  const reply = await trial.send();
-  const effects = await trial.effects();
-  if (effects !== 0 && reply.status < 500) return { status: reply.status, effects };
-  throw new Error(
-    `${WHERE}: the request must succeed and change what "countEffects" counts. ` +
-      `It got ${describeReply(reply)} and changed the count by ${effects}.`,
-  );
-}
-
 function assertValid(options: CheckOptions): void {
   const isObject = (value: unknown): boolean => Object(value) === value;
-  const { request, countEffects } = validated(WHERE, options, {
+  const isFunction = (value: unknown): boolean => typeof value === 'function';
+  const { request, countEffects, race } = validated(WHERE, options, {
     request: ['an object or a function', isObject],
-    countEffects: ['a function', (value) => typeof value === 'function'],
+    countEffects: ['a function', isFunction],
     otherClient: ['an object or a function', isObject],
     changedBody: ['a body or a function', (value) => isObject(value) || typeof value === 'string'],
     keyHeader: ["a header's name", (value) => typeof value === 'string'],
+    alongside: ['an object or a function', isObject],
+    race: [
+      'an object with an "invariant" function',
+      (value) => isFunction((value as Race | null)?.invariant),
+    ],
+    commitDelayMs: integer(1, 60_000),
     skip: [
       `a list of some of: ${NAMES.join(', ')}`,
       (value) => Array.isArray(value) && value.every((name: CheckName) => NAMES.includes(name)),
@@ -76,4 +76,10 @@ function assertValid(options: CheckOptions): void {
   });
   if (!request || !countEffects)
     throw new TypeError(`${WHERE} needs "request" and "countEffects".`);
+  if (race) {
+    validated(`${WHERE}, in "race"`, race, {
+      request: ['an object or a function', isObject],
+      invariant: ['a function', isFunction],
+    });
+  }
 }

@@ -1,44 +1,19 @@
 import { ignore } from '../core/async.js';
-import { isJson, type Reply } from './loopback.js';
-import type { Trial } from './trial.js';
-
-/** What one undisturbed request does. */
-export interface Baseline {
-  status: number;
-  effects: number;
-}
-
-/** What broke, if anything did. */
-type Problem = string | undefined;
-
-type Check = (trial: Trial, baseline: Baseline) => Promise<Problem | { skipped: string }>;
+import type { Running } from './claim-hooks.js';
+import { differentKeys, racingKeys } from './different-keys.js';
+import { isJson } from './loopback.js';
+import { isMutation } from './mutation.js';
+import {
+  type Check,
+  describeReply,
+  NO_ROLLBACK,
+  onceOnly,
+  sameAnswer,
+  unless,
+  usualAnswer,
+} from './verdicts.js';
 
 const DUPLICATES = 8;
-
-export function describeReply({ status, body }: Reply): string {
-  return `${status} ${JSON.stringify(body.toString('utf8', 0, 200))}`;
-}
-
-function unless(holds: boolean, problem: string): Problem {
-  return holds ? undefined : problem;
-}
-
-async function onceOnly(trial: Trial, baseline: Baseline, what: string): Promise<Problem> {
-  const effects = await trial.effects();
-  const problem = `${what} changed the count by ${effects}; one request changes it by ${baseline.effects}.`;
-  return unless(effects === baseline.effects, problem);
-}
-
-function sameAnswer(first: Reply, again: Reply): Problem {
-  return unless(
-    again.replayed && again.status === first.status && again.body.equals(first.body),
-    `The first answer, ${describeReply(first)}, was not replayed. A retry got ${describeReply(again)}.`,
-  );
-}
-
-function usualAnswer(reply: Reply, { status }: Baseline, who: string): Problem {
-  return unless(reply.status === status, `${who} got ${describeReply(reply)}, not ${status}.`);
-}
 
 const retries: Check = async (trial, baseline) => {
   const [first, second, third] = [await trial.send(), await trial.send(), await trial.send()];
@@ -61,7 +36,7 @@ const concurrentDuplicates: Check = async (trial, baseline) => {
 };
 
 const lostAnswer: Check = async (trial, baseline) => {
-  await trial.sendWith(() => trial.loopback.hangUp()).catch(ignore);
+  await trial.sendWith({ beforeCommit: () => trial.hangUp() }).catch(ignore);
   await trial.settled();
   const retry = await trial.send();
   return (
@@ -71,11 +46,18 @@ const lostAnswer: Check = async (trial, baseline) => {
 };
 
 const changedBody: Check = async (trial) => {
-  const body = (await trial.resolve(trial.subject.changedBody)) ?? withOneMore(trial.request.body);
+  const given = await trial.resolve(trial.subject.changedBody);
+  if (given === undefined && isMutation(trial.request)) {
+    return { skipped: 'Set "changedBody" to the mutation with other arguments.' };
+  }
+  const body = given ?? withOneMore(trial.request.body);
   if (body === undefined) return { skipped: 'The body is not JSON: set "changedBody".' };
-  await trial.send();
+  const first = await trial.send();
   const reply = await trial.send({ body });
-  const cause = reply.replayed ? ' That is the first answer: check the "fingerprint" option.' : '';
+  const cause =
+    (reply.replayed ?? reply.body.equals(first.body))
+      ? ' That is the first answer: check the "fingerprint" option.'
+      : '';
   return unless(
     reply.status === 422,
     `The same key with another body got ${describeReply(reply)}, not 422.${cause}`,
@@ -92,24 +74,21 @@ const secondClient: Check = async (trial, baseline) => {
   if (!changes) return { skipped: 'Set "otherClient".' };
   await trial.send();
   const reply = await trial.send(changes);
+  const wasReplayed =
+    reply.replayed ??
+    (reply.status === baseline.status && (await trial.effects()) === baseline.effects);
   const cause = 'Do both have the same "clientId"?';
   return (
-    unless(!reply.replayed, `Another client with the same key got the first's answer. ${cause}`) ??
+    unless(!wasReplayed, `Another client with the same key got the first's answer. ${cause}`) ??
     unless(reply.status !== 422, `Another client's key met the first's and got 422. ${cause}`) ??
     usualAnswer(reply, baseline, 'The other client, whose request must succeed for this check,')
   );
 };
 
 const failureBeforeCommit: Check = async (trial, baseline) => {
-  let isTransaction: boolean | undefined;
-  await trial.sendWith(async (claim, rollsBack) => {
-    isTransaction = rollsBack;
-    if (!isTransaction) return;
-    await claim.abandon();
-    throw new Error('checkIdempotency() made this commit fail on purpose');
-  });
-  if (isTransaction === false) return { skipped: 'This store rolls nothing back.' };
-  if (!isTransaction) return 'The request never came to a commit. Is the route @Idempotent()?';
+  if (baseline.rollsBack === false) return NO_ROLLBACK;
+  if (!baseline.rollsBack) return 'The request never came to a commit. Is the route @Idempotent()?';
+  await trial.sendWith({ beforeCommit: ({ fail }) => fail() });
   const survived = await trial.effects();
   const retry = await trial.send();
   // An outside call made with deriveKey() survives too, but the retry does not repeat it.
@@ -124,6 +103,27 @@ const failureBeforeCommit: Check = async (trial, baseline) => {
   );
 };
 
+const interruptedSteps: Check = async (first, baseline) => {
+  if (baseline.steps.length === 0) return { skipped: 'The request has no steps.' };
+  for (const step of baseline.steps) {
+    for (const when of baseline.rollsBack ? ['before', 'after'] : ['after']) {
+      const trial = await first.another();
+      const stop = ({ fail }: Running, name: string): unknown => name === step && fail();
+      await trial.sendWith(
+        when === 'before' ? { beforeStepCommit: stop } : { afterStepCommit: stop },
+      );
+      await trial.settled();
+      const retry = await trial.send();
+      const what = `request that was stopped ${when} the commit of step "${step}"`;
+      const problem =
+        (await onceOnly(trial, baseline, `A ${what}, and its retry,`)) ??
+        usualAnswer(retry, baseline, `The retry of a ${what}`);
+      if (problem)
+        return `${problem} Make each outside call in a step, with that step's key or with { recover }.`;
+    }
+  }
+};
+
 export const CHECKS = {
   retries,
   'concurrent duplicates': concurrentDuplicates,
@@ -131,6 +131,9 @@ export const CHECKS = {
   'changed body': changedBody,
   'second client': secondClient,
   'failure before commit': failureBeforeCommit,
+  'interrupted steps': interruptedSteps,
+  'different keys': differentKeys,
+  'racing keys': racingKeys,
 };
 
 export type CheckName = keyof typeof CHECKS;

@@ -15,7 +15,8 @@ export interface CheckedRequest {
 
 export interface Reply {
   status: number;
-  replayed: boolean;
+  /** Absent where the answer does not say. */
+  replayed?: boolean;
   body: Buffer;
 }
 

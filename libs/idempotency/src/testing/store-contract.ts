@@ -166,4 +166,26 @@ const RULES: Record<string, (probe: StoreProbe, rollsBack: boolean) => Promise<v
     assert.equal(await probe.store.forget(probe.id), true);
     await probe.claimSoon();
   },
+
+  async "forgetClient(), if there is one, frees a client's finished keys and no others"(probe) {
+    if (!probe.store.forgetClient) return;
+    const clientId = `${probe.id.clientId}_*`;
+    const own = ['a', 'b', 'c:d'].map((key) => ({ clientId, key }));
+    // Each would match if the client's id were read as a prefix or a pattern.
+    const others = [
+      `${clientId}:a`,
+      `${clientId}2`,
+      `${probe.id.clientId}x*`,
+      `${probe.id.clientId}_x`,
+    ].map((other) => ({ clientId: other, key: 'a' }));
+    for (const id of [...own, ...others]) await probe.finish({ id });
+    const live = { id: { clientId, key: 'live' } };
+    const claim = await probe.claim(live);
+
+    assert.equal(await probe.store.forgetClient(clientId), own.length);
+    for (const id of own) assert.equal(await probe.store.find(id), undefined);
+    for (const id of others) assert.equal((await probe.store.find(id))?.state, 'finished');
+    assert.equal((await probe.try(live)).state, 'in_flight');
+    await probe.assertReplays(await probe.commit(claim), live);
+  },
 };

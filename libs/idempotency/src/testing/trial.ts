@@ -2,11 +2,11 @@ import { randomUUID } from 'node:crypto';
 import { inspect } from 'node:util';
 import type { Engine } from '../core/engine.js';
 import { KEY_HEADER } from '../core/identity.js';
-import type { Claim } from '../core/store.js';
-import { withCommitHook } from './commit-hook.js';
+import type { ClaimHooks, Hooks } from './claim-hooks.js';
 import type { CheckedRequest, Loopback, Reply } from './loopback.js';
+import { asMutationReply, isMutation } from './mutation.js';
 
-/** A function is called once for each check, with that check's key. */
+/** A function is called once for each new key, with that key. */
 type PerKey<T> = T | ((key: string) => T | Promise<T>);
 
 export interface Subject {
@@ -20,6 +20,26 @@ export interface Subject {
   changedBody?: PerKey<object | string>;
   /** Default: `Idempotency-Key`. */
   keyHeader?: string;
+  /** A request to another route that shares a queue or a limiter with this one. It must succeed. */
+  alongside?: PerKey<CheckedRequest>;
+  race?: Race;
+  /** How long a commit waits for the requests with other keys to catch up. Default: 500. */
+  commitDelayMs?: number;
+}
+
+/** Requests with different keys that compete for one thing, such as a balance. */
+export interface Race {
+  /** Default: the request of the other checks. */
+  request?: PerKey<CheckedRequest>;
+  /** Whether the data is still right. It must hold before the race too. */
+  invariant: (race: { successes: number }) => boolean | Promise<boolean>;
+}
+
+/** What all the trials of one app share. */
+export interface Rig {
+  engine: Engine;
+  loopback: Loopback;
+  hooks: ClaimHooks;
 }
 
 /** One operation with a new key, and the effects that it has had so far. */
@@ -30,12 +50,11 @@ export class Trial {
 
   constructor(
     readonly subject: Subject,
-    private readonly engine: Engine,
-    readonly loopback: Loopback,
+    private readonly rig: Rig,
   ) {}
 
-  async begin(): Promise<this> {
-    this.request = await this.resolve(this.subject.request);
+  async begin(request = this.subject.request): Promise<this> {
+    this.request = await this.resolve(request);
     if (typeof this.request?.path !== 'string' || !this.request.path.startsWith('/')) {
       throw new TypeError('checkIdempotency(): "request" needs a path that begins with "/".');
     }
@@ -43,30 +62,37 @@ export class Trial {
     return this;
   }
 
+  another(request?: PerKey<CheckedRequest>): Promise<Trial> {
+    return new Trial(this.subject, this.rig).begin(request);
+  }
+
   async resolve<T>(value: PerKey<T>): Promise<T> {
     return typeof value === 'function' ? await (value as (key: string) => T)(this.key) : value;
   }
 
-  send(changes: Partial<CheckedRequest> = {}): Promise<Reply> {
+  async send(changes: Partial<CheckedRequest> = {}): Promise<Reply> {
     const { keyHeader = KEY_HEADER } = this.subject;
     const layers = [this.request.headers, changes.headers, { [keyHeader]: this.key }];
     const entries = layers.flatMap((layer) => [...new Headers(layer)]);
-    return this.loopback.send({
+    const reply = await this.rig.loopback.send({
       ...this.request,
       ...changes,
       headers: Object.fromEntries(entries),
     });
+    return isMutation(this.request) ? asMutationReply(reply) : reply;
   }
 
-  async sendWith(
-    beforeCommit: (claim: Claim, rollsBack: boolean) => void | Promise<void>,
-  ): Promise<Reply> {
-    return withCommitHook(await this.engine.store(), this.key, beforeCommit, () => this.send());
+  sendWith(hooks: Hooks): Promise<Reply> {
+    return this.rig.hooks.during(this.key, hooks, () => this.send());
+  }
+
+  hangUp(): void {
+    this.rig.loopback.hangUp();
   }
 
   /** Waits for requests that have lost their client, and for `afterCommit` callbacks. */
   settled(): Promise<void> {
-    return this.engine.activity.idle();
+    return this.rig.engine.activity.idle();
   }
 
   async effects(): Promise<number> {
