@@ -129,6 +129,15 @@ export class Execution {
     else (this.callbacks ??= []).push(start);
   }
 
+  /** Runs a step on a store without transactions, so that its callbacks share its fate. */
+  async asStep<T>(work: () => Promise<T>): Promise<T> {
+    const earlier = this.callbacks;
+    const own: (() => void)[] = (this.callbacks = []);
+    const result = await work().finally(() => (this.callbacks = earlier));
+    for (const start of own) start();
+    return result;
+  }
+
   committed(): void {
     this.phase = 'committed';
     for (const start of this.callbacks ?? []) start();

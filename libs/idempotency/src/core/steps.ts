@@ -16,6 +16,12 @@ export function resultPurpose(operationId: string, position: number): string {
   return `step ${operationId} ${position}`;
 }
 
+const HAS_ENDED = 'its request has ended. Await every step.';
+
+function cannotBegin(name: string, why: string): Error {
+  return new Error(`The step "${name}" cannot begin: ${why}`);
+}
+
 /** The steps of one execution: those that have been begun, and how far this attempt has come. */
 export class Steps implements StepRunner {
   private operation?: Operation;
@@ -90,18 +96,24 @@ export class Steps implements StepRunner {
       throw new TypeError(`step() needs a name of 1 to ${MAX_ID_LENGTH} characters.`);
     }
     if (this.mismatch) throw this.mismatch;
-    const refuse = (why: string): never => {
-      throw new Error(`The step "${name}" cannot begin: ${why}`);
-    };
-    if (this.execution.phase !== 'running') refuse('its request has ended. Await every step.');
+    if (this.execution.phase !== 'running') throw cannotBegin(name, HAS_ENDED);
     if (this.running !== undefined) {
-      refuse(`"${this.running}" is still running. Run steps one after another, and never nested.`);
+      throw cannotBegin(
+        name,
+        `"${this.running}" is still running. Run steps one after another, and never nested.`,
+      );
     }
     if (this.thrower !== undefined) {
-      refuse(`"${this.thrower}" threw. Return a decline from it as a value, and branch on that.`);
+      throw cannotBegin(
+        name,
+        `"${this.thrower}" threw. Return a decline from it as a value, and branch on that.`,
+      );
     }
     if (this.begun.some((step, position) => position < this.passed && step.name === name)) {
-      refuse('that name has been used. Give each step its own, as in `refund ${item.id}`.');
+      throw cannotBegin(
+        name,
+        'that name has been used. Give each step its own, as in `refund ${item.id}`.',
+      );
     }
   }
 
@@ -120,13 +132,15 @@ export class Steps implements StepRunner {
     const { engine, limits } = this.execution;
     const operation = this.operation!;
     const perform = async (): Promise<Buffer> => {
+      // Nobody would save the outcome of a call that began after the request's end.
+      if (this.execution.phase !== 'running') throw cannotBegin(name, HAS_ENDED);
       const json = await toJson(await work({ key: stepKey(operation.operationId, name) }));
       if (json.length > limits.maxResponseBytes) throw tooLarge(limits.maxResponseBytes);
       const purpose = resultPurpose(operation.operationId, position);
       await this.log.finish(operation, position, engine.vault.sealBytes(this.id, purpose, json));
       return json;
     };
-    return this.log.run?.(perform) ?? perform();
+    return this.log.run?.(perform) ?? this.execution.asStep(perform);
   }
 
   /** Part of the stored format. Only a route can replay "try again"; the rest match nothing. */

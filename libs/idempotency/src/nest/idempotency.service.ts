@@ -97,12 +97,16 @@ export class IdempotencyService {
     if (typeof work !== 'function') throw new TypeError('step() needs a name and a function.');
     const { recover } = validated('IdempotencyService.step()', options, STEP_RULES);
     const execution = Execution.current(this.engine);
-    if (execution?.steps) return (await execution.steps.run(name, work, recover)) as AsJson<T>;
     if (!execution?.id) throw needsKey('step()');
+    // MemoryStore could run it, but a test must not pass what Postgres refuses.
+    if (execution.effects?.isNested ?? execution.outer?.phase === 'running') {
+      throw new Error(
+        'step() cannot be called in a run() inside another request. Make it a step of that request.',
+      );
+    }
+    if (execution.steps) return (await execution.steps.run(name, work, recover)) as AsJson<T>;
     throw new Error(
-      execution.effects?.isNested
-        ? 'step() cannot be called in a run() inside another request. Make it a step of that request.'
-        : 'step() does not work on this store. Steps need Postgres, or MemoryStore in tests.',
+      'step() does not work on this store. Steps need Postgres, or MemoryStore in tests.',
     );
   }
 

@@ -59,16 +59,22 @@ export class RequestClaim implements Claim {
   async release(): Promise<void> {
     this.effects.undo();
     await this.effects.finish([], true).catch(ignore);
-    await this.unlock();
+    await this.unlockAfter(this.steps?.working);
   }
 
   async abandon(): Promise<void> {
     const { workspace, attempts } = this.effects;
     await workspace.end('aborted');
+    await this.unlockAfter(
+      workspace.stack.runningAttempts > 0 ? attempts.idle() : this.steps?.working,
+    );
+  }
+
+  /** Work that is still running can write nothing more, but may be calling another system. */
+  private async unlockAfter(work: Promise<unknown> | undefined): Promise<void> {
     const remainingMs = this.deadline - performance.now();
-    if (workspace.stack.runningAttempts === 0 || remainingMs < 1) return this.unlock();
-    // The handler can write nothing more, but may be calling another system.
-    void within(remainingMs, attempts.idle()).then(() => this.unlock());
+    if (!work || remainingMs < 1) return this.unlock();
+    void within(remainingMs, work.catch(ignore)).then(() => this.unlock());
   }
 
   private recording(id: RecordId, record: NewRecord): Statement[] {

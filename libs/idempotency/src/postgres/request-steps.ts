@@ -1,3 +1,4 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { enterScope } from '../core/scope.js';
 import type { NewRecord, Operation, RecordId, StepLog, StoredOperation } from '../core/store.js';
 import { refusalOf } from './faults.js';
@@ -17,6 +18,8 @@ const HAS_WRITTEN: Statement = ['SELECT (pg_current_xact_id_if_assigned() IS NOT
 export class RequestSteps implements StepLog {
   /** Set once the key may have a marker. */
   table?: StepTable;
+  /** The running step's work, which can outlive a handler that has stopped waiting for it. */
+  working?: Promise<unknown>;
 
   constructor(
     private readonly workspace: Workspace,
@@ -32,6 +35,8 @@ export class RequestSteps implements StepLog {
     const { workspace } = this;
     const { stack, transaction } = workspace;
     const caller = this.caller();
+    // A write that the handler did not await has yet to begin.
+    await nextTurn();
     if (stack.homeOf(caller) === 'rolled back') throw rolledBack("The request's transaction");
     if (stack.above().some(({ kind }) => kind !== 'root' && kind !== 'attempt')) {
       throw new Error(
@@ -77,13 +82,15 @@ export class RequestSteps implements StepLog {
     const frame = await workspace.open(this.caller(), 'step');
     if (!frame) throw rolledBack("The request's transaction");
     try {
-      const result = await enterScope(new Place(workspace, frame), work);
+      const result = await (this.working = enterScope(new Place(workspace, frame), work));
       frame.announce(true);
       workspace.stack.resume(workspace.stack.pop(frame, 'released'));
       return result;
     } catch (error) {
       await workspace.undo(frame);
       throw error;
+    } finally {
+      this.working = undefined;
     }
   }
 

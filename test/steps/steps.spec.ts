@@ -1,0 +1,32 @@
+import { MemoryStore } from 'nestjs-idempotency-keys/testing';
+import { newKey } from '../support/http-client.js';
+import { useApp } from '../support/suite.js';
+import { misuse } from './misuse.js';
+import { resuming } from './resuming.js';
+import { transactions } from './transactions.js';
+import { unfinished } from './unfinished.js';
+
+describe.each([
+  ['Postgres', {}],
+  [
+    'Postgres at SERIALIZABLE, under Fastify',
+    { route: { isolationLevel: 'SERIALIZABLE' }, platform: 'fastify' },
+  ],
+  ['a pool of one', { typeorm: { poolSize: 1 } }],
+  ['MemoryStore', { store: () => new MemoryStore() }],
+])('on %s', (_, config) => {
+  const t = useApp(config);
+  beforeEach(() => {
+    t.key = newKey();
+    t.unfinished = () => t.idempotency.unfinished({ olderThanMs: 0 });
+  });
+  afterEach(async () => {
+    for (const entry of await t.unfinished()) await t.idempotency.forget(entry);
+  });
+
+  describe('resuming', () => resuming(t));
+  if (config.typeorm) return;
+  describe('misuse', () => misuse(t));
+  describe('unfinished operations', () => unfinished(t));
+  if (!config.store) describe('transactions', () => transactions(t));
+});
