@@ -24,7 +24,10 @@ function pollingLock() {
 function timerLimiter(pauseMs = 100) {
   const jobs = [];
   async function drain() {
-    while (jobs.length > 0) await jobs[0]().then(() => jobs.shift());
+    while (jobs.length > 0)
+      await jobs[0]()
+        .then(() => sleep(1))
+        .then(() => jobs.shift());
   }
   return (job) =>
     new Promise((resolve, reject) => {

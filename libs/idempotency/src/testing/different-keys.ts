@@ -74,12 +74,13 @@ export const differentKeys: Check = async (first, baseline) => {
 
     let expected = 0;
     for (const [index, trial] of trials.entries()) {
+      const usual = neighbour && !own.includes(trial) ? neighbour : baseline;
+      // Only a protected route may ask for a retry.
+      const mayRetry = usual.rollsBack && replies[index].status === 503;
       // An outside call or a step outlives a rollback, so only after the retry must the count be right.
-      const isRetried = rolledBack.has(trial) || replies[index].status === 503;
-      const reply = isRetried ? await trial.send() : replies[index];
+      const reply = rolledBack.has(trial) || mayRetry ? await trial.send() : replies[index];
       if (reply.status >= 500)
         return `${WHAT_RAN} One ended in ${describeReply(reply)}. ${SHARED_WORK}`;
-      const usual = neighbour && !own.includes(trial) ? neighbour : baseline;
       if (reply.status === usual.status) expected += usual.effects;
     }
     const effects = (await first.effects()) - before;

@@ -5,6 +5,7 @@ import type {
   Claim,
   ClaimRequest,
   ClaimResult,
+  FoundKey,
   IdempotencyStore,
   NewRecord,
   RecordId,
@@ -80,7 +81,7 @@ export class StoreProbe {
     this.assertHolds(await this.try(terms), record);
   }
 
-  assertHolds(result: ClaimResult | undefined, record: NewRecord): void {
+  assertHolds(result: ClaimResult | FoundKey | undefined, record: NewRecord): void {
     assert.equal(result?.state, 'finished', `the key should be finished, not ${result?.state}`);
     assert.deepEqual(essentials(result.record), essentials(record));
   }
