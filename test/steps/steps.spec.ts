@@ -1,6 +1,7 @@
 import { MemoryStore } from 'nestjs-idempotency-keys/testing';
 import { newKey } from '../support/http-client.js';
-import { useApp } from '../support/suite.js';
+import { closeApps, useApp } from '../support/suite.js';
+import { endings } from './endings.js';
 import { misuse } from './misuse.js';
 import { resuming } from './resuming.js';
 import { transactions } from './transactions.js';
@@ -29,4 +30,9 @@ describe.each([
   describe('misuse', () => misuse(t));
   describe('unfinished operations', () => unfinished(t));
   if (!config.store) describe('transactions', () => transactions(t));
+});
+
+describe('other endings', () => {
+  afterEach(closeApps);
+  endings();
 });

@@ -1,0 +1,89 @@
+import { HttpException, UseInterceptors } from '@nestjs/common';
+import { retry } from 'rxjs';
+import { oneApp } from '../support/suite.js';
+import { gate, until } from '../support/waiting.js';
+import { checkout, failOnceAt, fakeProcessor, refusal, stepsNamed } from './checkout.js';
+
+export function endings() {
+  const address = { clientId: 'alice', key: 'k' };
+
+  test('an interceptor that calls the handler again resumes it', async () => {
+    const twice = { intercept: (_, next) => next.handle().pipe(retry(1)) };
+    const [t, processor] = [
+      await oneApp({ decorators: [UseInterceptors(twice)] }),
+      fakeProcessor(),
+    ];
+    t.script.handler = checkout(processor, failOnceAt('charged'));
+    const { status, json } = await t.post('/run');
+    expect([status, t.script.runs, processor.charges.size]).toEqual([201, 2, 1]);
+    expect(await t.sql('SELECT id AS order, reference AS charge FROM charges')).toEqual([json]);
+  });
+
+  test('a step that outlasts timeoutMs saves nothing, and the retry recovers', async () => {
+    const [t, held] = [await oneApp({ route: { timeoutMs: 1000 } }), gate()];
+    let late;
+    t.script.handler = ({ idempotency, charges }) =>
+      (late = idempotency.step('a', () => charges.save({}).then(held.pass), {
+        recover: () => 'recovered',
+      }));
+    expect(refusal(await t.post('/run', address))).toEqual([503, 'idempotency_timeout']);
+    held.open();
+    await expect(late).rejects.toThrow();
+    expect([(await t.post('/run', address)).text, await t.charges()]).toEqual(['recovered', 0]);
+  });
+
+  test('storeIf has the last word on a 5xx and on a 4xx', async () => {
+    const t = await oneApp({ route: { storeIf: ({ status }) => status === 500 } });
+    t.script.handler = checkout(
+      fakeProcessor(),
+      failOnceAt('charged', new HttpException('No', 402)),
+    );
+    await t.post('/run', address);
+    expect(await t.idempotency.find(address)).toEqual({ state: 'unfinished' });
+    t.script.handler = checkout(fakeProcessor(), failOnceAt('charged'));
+    await t.post('/run', address);
+    expect(await t.post('/run', address)).toMatchObject({ status: 500, replayed: true });
+  });
+
+  test('a refused last commit, and a 5xx that is returned, leave the operation to be resumed', async () => {
+    const t = await oneApp();
+    await t.sql('CREATE TABLE seats (n int UNIQUE INITIALLY DEFERRED)');
+    t.script.handler = async (context) => {
+      await stepsNamed(['a'])(context);
+      await context.charges.query(`INSERT INTO seats VALUES (1), (${context.run})`);
+      if (context.run === 2) context.response.status(502);
+    };
+    const statuses = [];
+    while (statuses.length < 3) statuses.push((await t.post('/passthrough', address)).status);
+    expect([statuses, await t.count('seats')]).toEqual([[500, 502, 201], 2]);
+  });
+
+  test('a hundred steps each commit, and each can catch a failed statement', async () => {
+    const t = await oneApp();
+    t.script.handler = async ({ idempotency, charges }) => {
+      for (let n = 0; n < 100; n++) {
+        const save = () => charges.insert({ reference: `${n}` });
+        await idempotency.step(`step ${n}`, () =>
+          save()
+            .then(save)
+            .catch(() => {}),
+        );
+      }
+    };
+    expect([(await t.post('/run')).status, await t.charges()]).toEqual([201, 100]);
+  });
+
+  test('a session lock that is held across steps protects them all', async () => {
+    const t = await oneApp();
+    const isFree = async () => (await t.sql('SELECT pg_try_advisory_xact_lock(7) AS is'))[0].is;
+    t.script.handler = async ({ idempotency, charges }) => {
+      await charges.query('SELECT pg_advisory_lock(7)');
+      await idempotency.step('a', () => charges.save({}));
+      const during = await idempotency.step('b', isFree);
+      const [{ unlocked }] = await charges.query('SELECT pg_advisory_unlock(7) AS unlocked');
+      return { during, unlocked };
+    };
+    expect((await t.post('/run')).json).toEqual({ during: false, unlocked: true });
+    await until(isFree);
+  });
+}
