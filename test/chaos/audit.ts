@@ -14,7 +14,12 @@ import type { Workload } from './workload.js';
 // Beside those that met trouble. To send every one again would add half to a long run's time.
 const MAX_SENT_AGAIN = 50_000;
 
-const EXPECTED_STATUSES = { payment: [201, 402], refund: [201, 402, 409], settlement: [204] };
+const EXPECTED_STATUSES = {
+  payment: [201, 402],
+  refund: [201, 402, 409],
+  settlement: [204],
+  tip: [201],
+};
 
 // What the database holds, in the form that `claim` gives an acknowledged operation.
 const EFFECTS = `
@@ -23,6 +28,8 @@ const EFFECTS = `
   UNION ALL
   SELECT concat_ws(' ', 'refund', reference, r.id, r.amount, r.status)
   FROM refunds r JOIN payments p ON p.id = r.payment_id
+  UNION ALL
+  SELECT concat_ws(' ', 'tip', reference, id, amount) FROM tips
   UNION ALL
   SELECT concat_ws(' ', 'settlement', reference) FROM payments WHERE status = 'settled'`;
 
@@ -105,7 +112,7 @@ function claim({ kind, reference, answers: [answer] }: Operation): string | null
   if (answer.status === 204) return `${kind} ${reference}`;
   if (answer.status !== 201 && answer.status !== 402) return null;
   const { id, amount, status } = JSON.parse(answer.text);
-  return `${kind} ${reference} ${id} ${amount} ${status.replace('settled', 'succeeded')}`;
+  return [kind, reference, id, amount, status?.replace('settled', 'succeeded')].join(' ').trim();
 }
 
 function describe({ kind, reference, answers }: Operation): string {

@@ -1,10 +1,13 @@
 import { randomBytes } from 'node:crypto';
 import { SampleProcess } from '../../apps/demo/src/sample-process.js';
 import { issueApiKey } from '../../apps/payments/src/merchants/add-merchant.js';
+import { queryOnce } from '../../libs/local-postgres/src/index.js';
 import { TcpProxy } from '../support/tcp-proxy.js';
 
 export const WEBHOOK_SECRET = 'chaos';
 export const REQUEST_TIMEOUT_MS = 3_000;
+
+const SERVER = 'build/test/chaos/server.js';
 
 // Short enough for the reconcilers to meet clients that are still retrying.
 const RECONCILE_AFTER_MS = 5_000;
@@ -32,9 +35,10 @@ export async function startFleet(
   };
   const samples = await Promise.all(
     [1, 2, 3].map((n) =>
-      SampleProcess.start({ ...env, DATABASE_URL: n <= proxied ? proxy.url : databaseUrl }),
+      SampleProcess.start({ ...env, DATABASE_URL: n <= proxied ? proxy.url : databaseUrl }, SERVER),
     ),
   );
+  await queryOnce(databaseUrl, 'CREATE TABLE tips (id bigserial, reference text, amount int)');
   const apiKeys = await Promise.all(['Ash', 'Birch'].map((name) => issueApiKey(databaseUrl, name)));
   return {
     samples,

@@ -16,6 +16,7 @@ const { values } = parseArgs({
     operations: text,
     rounds: text,
     latency: text,
+    tips: text,
   },
 });
 
@@ -43,6 +44,7 @@ const plan: Plan = {
   operations: wholeNumber('operations', size.operations),
   rounds: wholeNumber('rounds', size.rounds),
   processorLatencyMs: wholeNumber('latency', 0),
+  tipsPerOrder: wholeNumber('tips', 1),
   faults: Object.keys(FAULTS),
   protection: 'on',
 };

@@ -4,7 +4,7 @@ import { WEBHOOK_SECRET } from './fleet.js';
 
 /** One thing that a client wants done once, and every final answer that it got. */
 export interface Operation {
-  kind: 'payment' | 'refund' | 'settlement';
+  kind: 'payment' | 'refund' | 'settlement' | 'tip';
   /** The reference of the payment that it makes or changes. */
   reference: string;
   /** The key that the library knows it by. */

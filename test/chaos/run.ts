@@ -22,6 +22,7 @@ export interface Plan {
   /** How many times each fault strikes. */
   rounds: number;
   processorLatencyMs: number;
+  tipsPerOrder: number;
   protection: 'on' | 'off';
 }
 
@@ -33,7 +34,7 @@ export async function runChaos(plan: Plan): Promise<Findings> {
   try {
     const { processorLatencyMs } = plan;
     fleet = await startFleet(postgres.url, { proxied: 1, processorLatencyMs });
-    workload = new Workload(fleet, plan.seed, plan.protection);
+    workload = new Workload(fleet, plan.seed, plan.protection, plan.tipsPerOrder);
     return await strikeAndAudit(plan, workload, postgres);
   } finally {
     workload?.stop();

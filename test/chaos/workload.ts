@@ -18,7 +18,7 @@ const RARE_CARDS = {
 // These first orders are charged and left, so that even a short run has work for the reconciler.
 const ALWAYS_ABANDONED = 4;
 
-/** Clients that pay, refund and settle orders, which the seed decides. */
+/** Clients that pay, refund, settle and tip orders, which the seed decides. */
 export class Workload {
   readonly journal = new Journal();
   readonly kinds = new Tally();
@@ -32,6 +32,7 @@ export class Workload {
     readonly fleet: Fleet,
     private readonly seed: number,
     private readonly protection: 'on' | 'off' = 'on',
+    private readonly tipsPerOrder = 1,
   ) {
     this.client = new RetryingClient(fleet.samples.map(({ origin }) => origin));
   }
@@ -91,7 +92,7 @@ export class Workload {
     const card = RARE_CARDS[this.protection][random(50)] ?? 'tok_approved';
     const refunds = random(20) === 0;
     // The processor repeats an event that came early, in case that delivery failed.
-    const settles = random(10) > 0 || card === 'tok_webhook_first';
+    const settles = random(5) === 0 || card === 'tok_webhook_first';
 
     if (this.protection === 'on' && index < ALWAYS_ABANDONED) {
       return this.perform(this.payment(index, amount, 'tok_flaky'), random, true);
@@ -107,24 +108,23 @@ export class Workload {
 
     const { reference, call } = paying;
     const { id, chargeId } = JSON.parse(paying.answers[0].text);
+    const send = (kind: Operation['kind'], key: string, path: string, body: object) =>
+      perform({ kind, reference, key, call: { ...call, key, path, body }, answers: [] });
     // Two refunds of 60% race: only one fits.
-    const refund = (key: string) => {
-      const body = { amount: Math.ceil(amount * 0.6) };
-      const path = `/payments/${id}/refunds`;
-      return perform({
-        kind: 'refund',
-        reference,
-        key,
-        call: { ...call, path, key, body },
-        answers: [],
+    const refund = (name: string) =>
+      send('refund', `${paying.key}-refund-${name}`, `/payments/${id}/refunds`, {
+        amount: Math.ceil(amount * 0.6),
       });
-    };
     const settle = (key: string) =>
       perform({ kind: 'settlement', reference, key, call: settlement(key, chargeId), answers: [] });
     await Promise.all([
-      ...(refunds ? ['a', 'b'].map((name) => refund(`${paying.key}-refund-${name}`)) : []),
+      ...(refunds ? ['a', 'b'].map(refund) : []),
       settles && settle(`event-${index}`),
     ]);
+
+    for (let tip = 1; tip <= this.tipsPerOrder; tip++) {
+      await send('tip', `${paying.key}-tip-${tip}`, '/tips', { reference, amount: tip });
+    }
   }
 
   private payment(index: number, amount: number, card: string): Operation {

@@ -1,6 +1,7 @@
 import { payment } from '../../apps/demo/src/tries.js';
 import { issueApiKey } from '../../apps/payments/src/merchants/add-merchant.js';
 import { SimulatedProcessor } from '../../apps/payments/src/processor/simulated-processor.js';
+import { until } from '../support/waiting.js';
 import { openShop, refund } from './shop.js';
 
 const ONCE = { orders: 1, charges: 1, booked: 1 };
@@ -140,6 +141,13 @@ test('merchants share neither keys nor payments', async () => {
 test.each([undefined, 'sk_wrong'])('the API key %j gets no replay', async (apiKey) => {
   await shop.pay('private');
   expect((await shop.send({ ...payment('private'), apiKey })).status).toBe(401);
+});
+
+test('an API key that is revoked stops working', async () => {
+  const call = { ...payment('revoked'), apiKey: await issueApiKey(shop.url, 'Closed shop') };
+  expect((await shop.send(call)).status).toBe(201);
+  await shop.sql(`UPDATE merchants SET api_key_hash = 'revoked' WHERE name = 'Closed shop'`);
+  await until(async () => (await shop.send(call)).status === 401);
 });
 
 test('Swagger UI is served, and its document shows the key and the answers', async () => {
