@@ -15,9 +15,9 @@ export class RetryingClient {
   constructor(private readonly origins: string[]) {}
 
   /** Tries one process after another until there is a final answer. */
-  async send(operation: Operation, random: Random, firstOrigin?: string): Promise<void> {
+  async send(operation: Operation, random: Random): Promise<void> {
     const deadline = Date.now() + GIVE_UP_MS;
-    let answer = await this.tryOnce(operation, random, firstOrigin);
+    let answer = await this.tryOnce(operation, random);
     for (let pauseMs = 20; !isFinal(answer); pauseMs = Math.min(pauseMs * 2, 1_000)) {
       if (Date.now() > deadline) {
         throw new Error(`No final answer to ${operation.kind} ${operation.key}: ${answer?.text}`);
@@ -27,13 +27,24 @@ export class RetryingClient {
     }
   }
 
+  /** Retries elsewhere if `origin` is slow, but also hears what `origin` answers in the end. */
+  async sendWithoutHangingUp(operation: Operation, random: Random, origin: string): Promise<void> {
+    const first = this.tryOnce(operation, random, origin, GIVE_UP_MS);
+    const answer = await Promise.race([
+      first,
+      sleep(TRY_TIMEOUT_MS * 2, undefined, { ref: false }),
+    ]);
+    if (!isFinal(answer)) await Promise.all([first, this.send(operation, random)]);
+  }
+
   async tryOnce(
     operation: Operation,
     random: Random,
     origin = this.origins[random(this.origins.length)],
+    timeoutMs = TRY_TIMEOUT_MS,
   ): Promise<Answer | undefined> {
     const call = operation.kind === 'settlement' ? signed(operation.call) : operation.call;
-    const answer = await post(origin, call, TRY_TIMEOUT_MS).catch(() => undefined);
+    const answer = await post(origin, call, timeoutMs).catch(() => undefined);
     this.tries.add(answer ? describe(answer) : 'no answer');
     if (isFinal(answer)) operation.answers.push(answer);
     else operation.metTrouble = true;

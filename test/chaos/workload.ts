@@ -63,7 +63,7 @@ export class Workload {
   async paySlowly(origin: string): Promise<void> {
     const index = this.nextOrder++;
     const operation = this.payment(index, 100, 'tok_slow');
-    await this.client.send(operation, seededRandom(this.seed, index), origin);
+    await this.client.sendWithoutHangingUp(operation, seededRandom(this.seed, index), origin);
     this.note(operation);
   }
 
