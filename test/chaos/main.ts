@@ -1,12 +1,12 @@
 import { randomInt } from 'node:crypto';
 import { parseArgs } from 'node:util';
 import { brokenRules, MAX_CASES } from './books.js';
-import { FAULTS } from './faults.js';
 import { runChaos, type Plan } from './run.js';
 
 const FULL = { operations: 20_000, rounds: 5 };
 const SHORT = { operations: 1_000, rounds: 1 };
-const UNPROTECTED = { operations: 200, rounds: 1, faults: ['app killed'] };
+// The operations that are sent twice at once are enough to pay twice.
+const UNPROTECTED = { operations: 200, rounds: 0 };
 
 const text = { type: 'string' } as const;
 const { values } = parseArgs({
@@ -45,7 +45,6 @@ const plan: Plan = {
   rounds: wholeNumber('rounds', size.rounds),
   processorLatencyMs: wholeNumber('latency', 0),
   tipsPerOrder: wholeNumber('tips', 1),
-  faults: Object.keys(FAULTS),
   protection: 'on',
 };
 const withProtection = await check(plan);

@@ -18,7 +18,6 @@ export interface Plan {
   seed: number;
   /** The least number: the load goes on until every fault has struck. */
   operations: number;
-  faults: string[];
   /** How many times each fault strikes. */
   rounds: number;
   processorLatencyMs: number;
@@ -50,7 +49,9 @@ async function strikeAndAudit(
 ): Promise<Findings> {
   const { samples, proxy } = workload.fleet;
   const random = seededRandom(plan.seed, 'faults');
-  const schedule = Array.from({ length: plan.rounds }, () => shuffled(plan.faults, random)).flat();
+  const schedule = Array.from({ length: plan.rounds }, () =>
+    shuffled(Object.keys(FAULTS), random),
+  ).flat();
   const spacing = plan.operations / (schedule.length + 1);
   const struck = new Tally();
   const deaths: string[] = [];
