@@ -69,6 +69,9 @@ describe('on Postgres', () => {
   test('forgetClient() leaves no row, expired or not, and commits in bounded batches', async () => {
     const client = newKey();
     await interruptAfterStep(fleet, { client });
+    // A version without steps leaves them behind when it forgets a key.
+    const orphan = await interruptAfterStep(fleet, { client });
+    await sql(`DELETE FROM ${THIS_KEY}`, [client, orphan.key]);
     await sql(
       `INSERT INTO idempotency_keys SELECT $1, n, '', 200, '{}', '', now(),
          now() + (n % 2) * interval '1 day' FROM generate_series(1, 2500) n`,
