@@ -1,6 +1,7 @@
 import { HttpException, UseInterceptors } from '@nestjs/common';
 import { retry } from 'rxjs';
 import { oneApp } from '../support/suite.js';
+import { TcpProxy } from '../support/tcp-proxy.js';
 import { gate, until } from '../support/waiting.js';
 import { checkout, failOnceAt, fakeProcessor, refusal, stepsNamed } from './checkout.js';
 
@@ -31,6 +32,31 @@ export function endings() {
     await expect(late).rejects.toThrow();
     expect([(await t.post('/run', address)).text, await t.charges()]).toEqual(['recovered', 0]);
   });
+
+  test.each(['in', 'after'])(
+    'an owner that lost its lock %s a step cannot end an operation that another has taken further',
+    async (when) => {
+      const [other, held] = [await oneApp(), gate()];
+      const proxy = await TcpProxy.start(other.database.url);
+      const stale = await oneApp({ database: { ...other.database, url: proxy.url } });
+      const decline = () => held.pass().then(() => Promise.reject(new HttpException('No', 402)));
+      stale.script.handler = ({ idempotency }) =>
+        idempotency.step('a', when === 'in' ? decline : () => {}).then(decline);
+      const request = { ...address, headers: { host: 'api.test' } };
+      const answer = stale.post('/run', request);
+      await held.reached;
+      proxy.refuse();
+      other.script.handler = stepsNamed(when === 'in' ? ['a'] : ['a', 'charge'], { fails: true });
+      expect((await other.post('/run', request)).status).toBe(500);
+      const before = await other.idempotency.unfinished();
+
+      proxy.accept();
+      held.open();
+      const { status } = await answer;
+      await stale.close().then(() => proxy.stop());
+      expect([status, await other.idempotency.unfinished()]).toEqual([503, before]);
+    },
+  );
 
   test('storeIf has the last word on a 5xx and on a 4xx', async () => {
     const t = await oneApp({ route: { storeIf: ({ status }) => status === 500 } });

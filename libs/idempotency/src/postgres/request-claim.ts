@@ -83,7 +83,8 @@ export class RequestClaim implements Claim {
     const write = this.steps?.table
       ? keys.replaceMarker(id, record, ttlMs)
       : keys.insert(id, record, ttlMs);
-    return isExpired ? [keys.deleteExpired(id), write] : [write];
+    const fence = this.steps?.fence(record.answer.status < 400) ?? [];
+    return isExpired ? [keys.deleteExpired(id), ...fence, write] : [...fence, write];
   }
 
   /** Awaited, so that a retry on another instance finds the key free. */

@@ -20,6 +20,8 @@ export class RequestSteps implements StepLog {
   table?: StepTable;
   /** The running step's work, which can outlive a handler that has stopped waiting for it. */
   working?: Promise<unknown>;
+  /** The furthest step that this owner knows of. */
+  private last?: { operation: Operation; position: number; isFinished: boolean };
 
   constructor(
     private readonly workspace: Workspace,
@@ -28,7 +30,10 @@ export class RequestSteps implements StepLog {
     private readonly ttlMs: number,
     readonly begun?: StoredOperation,
   ) {
-    if (begun) this.table = tables.steps;
+    if (!begun) return;
+    this.table = tables.steps;
+    const position = begun.steps.length - 1;
+    this.last = { operation: begun, position, isFinished: !!begun.steps[position].finishedAt };
   }
 
   async prepare(): Promise<void> {
@@ -75,6 +80,7 @@ export class RequestSteps implements StepLog {
       );
     }
     await this.commit(statements, true);
+    this.last = { operation, position, isFinished: false };
   }
 
   async run<T>(work: () => Promise<T>): Promise<T> {
@@ -102,6 +108,19 @@ export class RequestSteps implements StepLog {
     if (frame.state !== 'open') throw rolledBack('The step');
     const statement = this.table!.finish(this.id, operation, position, result);
     await this.commit([statement], result.length <= SMALL_BYTES);
+    this.last = { operation, position, isFinished: true };
+  }
+
+  /**
+   * Goes with the answer, and fails if another owner has got further while this one's lock was
+   * lost: it makes the write that would have come next. A success has no step left to come.
+   */
+  fence(isSuccess: boolean): Statement[] {
+    const { id, table, last } = this;
+    if (!table || !last) return [];
+    const { operation, position, isFinished } = last;
+    if (!isFinished) return [table.finish(id, operation, position, Buffer.alloc(0))];
+    return isSuccess ? [] : [table.start(id, operation, position + 1, '', 0)];
   }
 
   private async commit(statements: Statement[], isSmall: boolean): Promise<void> {
