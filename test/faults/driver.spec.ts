@@ -11,7 +11,6 @@ import {
   expectEveryOutcome,
   inOtherTransaction,
   kept,
-  many,
   NOTHING,
   payOrDecline,
   UNAVAILABLE,
@@ -86,22 +85,20 @@ test("every outcome is the same under OpenTelemetry's SQL comments", async () =>
 });
 
 describe("the database's own idle_in_transaction_session_timeout", () => {
-  let t;
-  beforeEach(async () => {
+  async function startWithTimeout(ms) {
     const database = await createDatabase();
     const name = new URL(database.url).pathname.slice(1);
-    t = await appOn(database);
-    await t.close();
+    await (await appOn(database)).close();
     await queryOnce(
       database.directUrl,
-      `ALTER DATABASE ${name} SET idle_in_transaction_session_timeout = 200`,
+      `ALTER DATABASE ${name} SET idle_in_transaction_session_timeout = ${ms}`,
     );
     // A pooler's open connections would not have the setting.
-    t = await oneApp({ database, typeorm: { url: database.directUrl } });
-  });
+    return oneApp({ database, typeorm: { url: database.directUrl } });
+  }
 
   test('still ends a transaction that waits for longer', async () => {
-    const held = gate();
+    const [t, held] = [await startWithTimeout(200), gate()];
     let setting;
     t.script.handler = async ({ charges, dataSource }) => {
       [setting] = await dataSource.query('SHOW idle_in_transaction_session_timeout');
@@ -117,14 +114,19 @@ describe("the database's own idle_in_transaction_session_timeout", () => {
   });
 
   test('does not take the key from a handler that waits before its first statement', async () => {
-    const [held, key] = [gate(), newKey()];
+    const [t, held, key] = [await startWithTimeout(1000), gate(), newKey()];
     const other = await oneApp({ database: t.database, route: { waitMs: 0 } });
     t.script.handler = held.pass;
     const answer = t.post('/run', { key });
     await held.reached;
-    const duplicates = await many(10, (i) => sleep(i * 60).then(() => other.post('/run', { key })));
+    const holders = () =>
+      t.sql(`SELECT DISTINCT pid FROM pg_locks JOIN pg_stat_activity USING (pid)
+             WHERE locktype = 'advisory' AND datname = current_database()`);
+    const before = await holders();
+    const after = await sleep(1500).then(holders);
+    const duplicate = await other.post('/run', { key });
     held.open();
-    expect(duplicates.map(({ status }) => status)).toEqual(Array(10).fill(409));
+    expect([after, duplicate.status]).toEqual([before, 409]);
     expect((await answer).status).toBe(201);
   });
 });

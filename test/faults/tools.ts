@@ -23,7 +23,7 @@ export async function inOtherTransaction(t, sql) {
   return () => client.query('ROLLBACK').then(() => client.end());
 }
 
-/** Goes through the ways in which a request can end. `post` reaches a handler like `payOrDecline`. */
+/** Goes through the ways in which a request can end. The handler must be `payOrDecline`. */
 export async function expectEveryOutcome(t) {
   const body = { note: 'żółć 💳 \\x00 \' "', amount: 5 };
   const first = await t.post('/run', { key: 'paid', body });

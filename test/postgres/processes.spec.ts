@@ -45,7 +45,12 @@ test('duplicates that race across two processes run once for each key', async ()
 test.each(['after the write', 'in mid-statement'])(
   'kill -9 %s leaves neither write nor answer, and the retry works',
   async (stop) => {
-    const [doomed, key] = [await startProcess({ stop }), newKey()];
+    // Postgres 13 notices a dead client only when its statement ends, which timeoutMs brings about.
+    const checksClient = await t.count(
+      "pg_settings WHERE name = 'client_connection_check_interval'",
+    );
+    const route = checksClient ? {} : { timeoutMs: 2000 };
+    const [doomed, key] = [await startProcess({ stop, route }), newKey()];
     const { answer } = await startRequest(doomed, key);
     if (stop === 'in mid-statement')
       await until(() =>

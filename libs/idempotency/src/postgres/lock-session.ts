@@ -115,6 +115,8 @@ export class LockSession implements LockOwner, Lender {
 
   onLost(token: string): void {
     this.unlocks = [];
+    // Claims that were held back for another instance's turn can go now.
+    this.schedule();
     for (const hold of this.held.values()) if (hold.token === token) void this.regain(hold);
   }
 
