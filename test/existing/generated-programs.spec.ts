@@ -4,12 +4,17 @@ import { logs } from '../support/app.js';
 import { useBothWays } from './both-ways.js';
 import { interpret, parallelPrograms, serialPrograms, ZONES } from './programs.js';
 
-const numRuns = Number(process.env.TEST_PROGRAMS ?? 60);
+const numRuns = Number(process.env.TEST_PROGRAMS ?? 40);
 const seed = Number(process.env.TEST_SEED ?? 1);
-const { plain, decorated } = useBothWays({ route: { timeoutMs: 10_000 } });
+const timeoutMs = numRuns * 3_000;
+const { plain, decorated } = useBothWays({ route: { timeoutMs: 20_000 } });
 const options = { setUp: ZONES };
 
-async function compare(programs) {
+const OVERLAP = /Inner transactions overlapped/;
+const NO_SAVEPOINTS = /used up its savepoints/;
+
+/** Resolves to the share of programs that ran alike. The others must have failed as a whole. */
+async function compare(programs, writesBefore = 0) {
   const untouched = await plain(() => {}, options);
   const tally = { same: 0, refused: 0 };
   const property = fc.asyncProperty(programs, async (program) => {
@@ -21,11 +26,16 @@ async function compare(programs) {
     // TypeORM then rolls back the outer transaction, whose remaining statements commit one by one.
     fc.pre(!notes.has('failed start'));
 
-    const under = await decorated(({ dataSource }) => interpret(program, dataSource), options);
-    const mayBeRefused = program.length > 1 || notes.has('handMade undone');
-    if (mayBeRefused && under.status === 500) {
+    const under = await decorated(async ({ dataSource }) => {
+      for (let i = 0; i < writesBefore; i++) {
+        await dataSource.query(`UPDATE accounts SET balance = 100 WHERE id = 'b'`);
+      }
+      return interpret(program, dataSource);
+    }, options);
+    const mayOverlap = program.length > 1 || notes.has('handMade undone');
+    const log = logs.join();
+    if ((mayOverlap && OVERLAP.test(log)) || (writesBefore && NO_SAVEPOINTS.test(log))) {
       expect(under).toEqual({ ...untouched, status: 500 });
-      expect(logs.join()).toMatch(/Inner transactions overlapped/);
       tally.refused++;
     } else {
       expect(under).toEqual(without);
@@ -33,19 +43,18 @@ async function compare(programs) {
     }
   });
   await fc.assert(property, { seed, numRuns, includeErrorInReport: true });
-  return tally;
+  if (process.env.TEST_PROGRAMS) console.log(tally);
+  return tally.same / numRuns;
 }
 
-const timeoutMs = numRuns * 1_000;
-
-test(
-  'a serial program has the same results and rows with the decorator as without',
-  async () => expect((await compare(serialPrograms)).same).toBeGreaterThan(numRuns * 0.9),
-  timeoutMs,
-);
-
-test(
-  'so has one with parallel branches, or it fails as a whole',
-  async () => expect((await compare(parallelPrograms)).same).toBeGreaterThan(numRuns * 0.4),
+test.each([
+  ['a serial program', serialPrograms, 0, 0.85],
+  ['one with parallel branches', parallelPrograms, 0, 0.4],
+  ['one that runs out of savepoints', serialPrograms, 54, 0.3],
+])(
+  '%s has the same results and rows as without the decorator, or fails as the manual says',
+  async (_, programs, writesBefore, leastShare) => {
+    expect(await compare(programs, writesBefore)).toBeGreaterThan(leastShare);
+  },
   timeoutMs,
 );

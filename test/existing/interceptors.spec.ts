@@ -1,13 +1,15 @@
 import { fork } from 'node:child_process';
 import { once } from 'node:events';
-import { ForbiddenException, UseInterceptors } from '@nestjs/common';
-import { catchError, of, retry } from 'rxjs';
+import { ForbiddenException, HttpException, UseInterceptors } from '@nestjs/common';
+import { catchError, identity, of, retry } from 'rxjs';
+import { logs } from '../support/app.js';
 import { newKey, send } from '../support/http-client.js';
 import { until } from '../support/waiting.js';
 import { fail, useBothWays } from './both-ways.js';
 
-let operator;
-const piping = { intercept: (_, next) => next.handle().pipe(operator) };
+let operator, before;
+beforeEach(() => (before = undefined));
+const piping = { intercept: async (_, next) => (await before?.(), next.handle().pipe(operator)) };
 const { t, decorated } = useBothWays({ decorators: [UseInterceptors(piping)] });
 
 describe('a handler that throws is undone at once', () => {
@@ -69,6 +71,28 @@ describe('a handler that throws is undone at once', () => {
       throw new ForbiddenException();
     });
     expect(outcome).toMatchObject({ status: 403, accounts: { a: 99 } });
+  });
+});
+
+describe("an interceptor's own writes, when the handler throws", () => {
+  const note = (reference) => t.dataSource.manager.save('charges', { reference });
+
+  test.each([
+    [403, 'before', []],
+    [403, 'after', ['after']],
+    [503, 'after', ['after']],
+    [403, 'before and after', ['after', 'before']],
+    [503, 'before and after', []],
+  ])('a %d, with a write %s it, keeps %j', async (status, when, kept) => {
+    if (when.includes('before')) before = () => note('before');
+    const audit = (error) => note('after').then(() => Promise.reject(error));
+    operator = when.includes('after') ? catchError(audit) : identity;
+    const outcome = await decorated(async ({ charges }) => {
+      await charges.save({ reference: 'handler' });
+      throw new HttpException('no', status);
+    });
+    expect(outcome).toMatchObject({ status, charges: kept });
+    expect(/could not be parted/.test(logs.join())).toBe(when.includes('after') && !kept.length);
   });
 });
 
