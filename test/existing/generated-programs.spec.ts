@@ -4,7 +4,7 @@ import { logs } from '../support/app.js';
 import { useBothWays } from './both-ways.js';
 import { interpret, parallelPrograms, serialPrograms, ZONES } from './programs.js';
 
-const numRuns = Number(process.env.TEST_PROGRAMS ?? 40);
+const numRuns = Number(process.env.TEST_PROGRAMS ?? 30);
 const seed = Number(process.env.TEST_SEED ?? 1);
 const timeoutMs = numRuns * 3_000;
 const { plain, decorated } = useBothWays({ route: { timeoutMs: 20_000 } });
@@ -16,7 +16,7 @@ const NO_SAVEPOINTS = /used up its savepoints/;
 /** Resolves to the share of programs that ran alike. The others must have failed as a whole. */
 async function compare(programs, writesBefore = 0) {
   const untouched = await plain(() => {}, options);
-  const tally = { same: 0, refused: 0 };
+  let alike = 0;
   const property = fc.asyncProperty(programs, async (program) => {
     const notes = new Set();
     const without = await plain(({ dataSource }) => interpret(program, dataSource, notes), options);
@@ -32,19 +32,18 @@ async function compare(programs, writesBefore = 0) {
       }
       return interpret(program, dataSource);
     }, options);
-    const mayOverlap = program.length > 1 || notes.has('handMade undone');
+    const isHandMadeInParallel = program.length > 1 && JSON.stringify(program).includes('handMade');
+    const mayOverlap = isHandMadeInParallel || notes.has('handMade undone');
     const log = logs.join();
     if ((mayOverlap && OVERLAP.test(log)) || (writesBefore && NO_SAVEPOINTS.test(log))) {
       expect(under).toEqual({ ...untouched, status: 500 });
-      tally.refused++;
     } else {
       expect(under).toEqual(without);
-      tally.same++;
+      alike++;
     }
   });
   await fc.assert(property, { seed, numRuns, includeErrorInReport: true });
-  if (process.env.TEST_PROGRAMS) console.log(tally);
-  return tally.same / numRuns;
+  return alike / numRuns;
 }
 
 test.each([

@@ -117,6 +117,13 @@ describe('when the cheap savepoints are used up', () => {
     }, /savepoints/),
   );
 
+  test('so does that of a plain repository inside a transaction()', () =>
+    refused(async ({ charges, dataSource }) => {
+      await writeOften(charges, 70);
+      const work = () => charges.save({}).then(() => charges.insert({ amount: null }));
+      await dataSource.transaction(work).catch(swallow);
+    }, /savepoints/));
+
   test('a transaction() still keeps its own fate', async () => {
     const { charges } = await same(async ({ charges, dataSource }) => {
       await writeOften(charges, 70);

@@ -102,7 +102,10 @@ export class StatementRunner {
   async undo(frame: Frame, cause: unknown): Promise<void> {
     try {
       const reached = await this.savepoints.undo(frame);
-      if (reached !== frame) reached.defect ??= tooManySavepoints(cause);
+      if (reached === frame) return;
+      reached.defect ??= tooManySavepoints(cause);
+      // Code that catches the failure of that inner transaction would take it for one of its own.
+      if (reached.owner) this.condemn(reached.defect);
     } catch (error) {
       this.transaction.lose(unavailable('A rollback failed', error));
     }
@@ -154,7 +157,7 @@ export function inFailedTransaction(): Error {
 function tooManySavepoints(cause: unknown): Error {
   return new Error(
     `A failure could not be undone by itself, because the request had used up its savepoints: ` +
-      `${messageOf(cause)}. To catch it and go on, run that work inside dataSource.transaction().`,
+      `${messageOf(cause)}. To catch it and go on, give that work a dataSource.transaction() of its own.`,
     { cause },
   );
 }
