@@ -62,12 +62,19 @@ export class ProtectedRequest implements Job, EdgeListener {
   ) {
     const [request, response, next] =
       context.getArgs<[HttpRequest, ServerResponse | FastifyReply, () => void]>();
+    this.origin = { source: 'http', operation: route.label, context };
     if (('raw' in response ? response.raw : response).headersSent) {
       const reason = 'Middleware or a guard had already answered, so the handler did not run.';
-      logError(route.label, reason);
-      throw new IdempotencyException('idempotency_timeout', reason);
+      const error = new IdempotencyException('idempotency_timeout', reason);
+      const refuse = (): Promise<never> => Promise.reject(error);
+      void execute(engine, {
+        origin: this.origin,
+        limits: route.limits,
+        identify: refuse,
+        run: refuse,
+      });
+      throw error;
     }
-    this.origin = { source: 'http', operation: route.label, context };
     this.limits = route.limits;
     this.storeIf = route.options.storeIf;
     this.request = request;

@@ -1,0 +1,77 @@
+import {
+  Body,
+  type CallHandler,
+  Controller,
+  type ExecutionContext,
+  Injectable,
+  type NestInterceptor,
+  Post,
+} from '@nestjs/common';
+import { IdempotencyModule, Idempotent } from 'nestjs-idempotency-keys';
+import type { Observable } from 'rxjs';
+import { DataSource } from 'typeorm';
+
+interface SignedIn {
+  user: { accountId: string };
+}
+
+interface TenantRequest {
+  user: { id: string };
+  headers: { 'x-tenant': string };
+}
+
+export const imports = [
+  IdempotencyModule.forRoot({
+    clientId: (context) => context.switchToHttp().getRequest<SignedIn>().user.accountId,
+  }),
+
+  IdempotencyModule.forRoot({
+    clientId: (context) => {
+      const { headers, user } = context.switchToHttp().getRequest<TenantRequest>();
+      return JSON.stringify([headers['x-tenant'], user.id]);
+    },
+  }),
+];
+
+@Injectable()
+export class TenantInterceptor implements NestInterceptor {
+  constructor(private readonly dataSource: DataSource) {}
+
+  async intercept(context: ExecutionContext, next: CallHandler): Promise<Observable<unknown>> {
+    const { headers } = context.switchToHttp().getRequest<TenantRequest>();
+    await this.dataSource.query("SELECT set_config('app.tenant', $1, true)", [headers['x-tenant']]);
+    return next.handle();
+  }
+}
+
+interface SignUp {
+  email: string;
+  password: string;
+}
+
+interface Tokens {
+  accessToken: string;
+  refreshToken: string;
+}
+
+@Controller()
+export class AuthController {
+  constructor(
+    private readonly accounts: {
+      create(dto: SignUp): Promise<{ id: string }>;
+      rotate(refreshToken: string): Promise<Tokens>;
+    },
+  ) {}
+
+  @Post('sign-up')
+  @Idempotent({ consumer: 'sign-up', ttlMs: 10 * 60_000 })
+  signUp(@Body() dto: SignUp): Promise<{ id: string }> {
+    return this.accounts.create(dto);
+  }
+
+  @Post('refresh')
+  @Idempotent({ consumer: 'refresh', ttlMs: 60_000 })
+  refresh(@Body('refreshToken') refreshToken: string): Promise<Tokens> {
+    return this.accounts.rotate(refreshToken);
+  }
+}
