@@ -18,6 +18,9 @@ const RARE_CARDS = {
 // These first orders are charged and left, so that even a short run has work for the reconciler.
 const ALWAYS_ABANDONED = 4;
 
+// Beyond this, the client that has been away longest comes back while the faults go on.
+const MAX_ABANDONED = 50;
+
 /** Clients that pay, refund, settle and tip orders, which the seed decides. */
 export class Workload {
   readonly journal = new Journal();
@@ -46,7 +49,9 @@ export class Workload {
   async runDuring(script: () => Promise<void>): Promise<void> {
     const stop = () => (this.stopped = true);
     const clients = inParallel(async () => {
-      while (!this.stopped) await this.order();
+      while (!this.stopped) {
+        await (this.abandoned.length > MAX_ABANDONED ? this.comeBack() : this.order());
+      }
     });
     const ends = await Promise.allSettled([clients.finally(stop), script().finally(stop)]);
     for (const end of ends) if (end.status === 'rejected') throw end.reason;
@@ -69,9 +74,9 @@ export class Workload {
 
   /** The clients that left come back. */
   async resumeAbandoned(): Promise<void> {
-    const operations = this.abandoned.splice(0);
-    await this.sendAgain(operations);
-    for (const operation of operations) this.note(operation);
+    await inParallel(async () => {
+      while (this.abandoned.length > 0) await this.comeBack();
+    });
   }
 
   async sendAgain(operations: Operation[]): Promise<void> {
@@ -83,6 +88,12 @@ export class Workload {
 
   stop(): void {
     this.journal.remove();
+  }
+
+  private async comeBack(): Promise<void> {
+    const [operation] = this.abandoned.splice(0, 1);
+    await this.client.send(operation, seededRandom(this.seed, operation.key));
+    this.note(operation);
   }
 
   private async order(): Promise<void> {
