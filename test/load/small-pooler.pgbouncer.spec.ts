@@ -74,13 +74,14 @@ test('an instance that is never idle lets another have the only server connectio
   const { fleet } = await startFleet(2, 1);
   const [busy, quiet] = fleet;
   busy.script.handler = ({ charges }) => sleep(30).then(() => charges.save({}));
-  let answer;
+  let isServed = false;
   const load = many(4, async (i) => {
     await sleep(i * 10);
-    while (!answer) expect((await busy.post('/run')).status).toBe(201);
+    while (!isServed) expect((await busy.post('/run')).status).toBe(201);
   });
   await until(() => busy.script.runs >= 4);
-  answer = await quiet.post('/run');
+  const answer = await quiet.post('/run');
+  isServed = true;
   await load;
   expect(answer.status).toBe(201);
 });
