@@ -28,7 +28,7 @@ export const imports = [
   IdempotencyModule.forRoot({
     clientId: (context) => {
       const { headers, user } = context.switchToHttp().getRequest<TenantRequest>();
-      return JSON.stringify([headers['x-tenant'], user.id]);
+      return [headers['x-tenant'], user.id];
     },
   }),
 ];

@@ -97,6 +97,11 @@ test('refusals reach the sender with their code, and the hook', async () => {
   expect(await t.charges()).toBe(1);
 });
 
+test('a message with no id names the key function that found none', async () => {
+  const t = await startTcp([replying()]);
+  expect((await t.ask({})).message).toContain('"key" function of @Idempotent() returned nothing');
+});
+
 test('a reply that is too large is rolled back, and reported as hopeless', async () => {
   const t = await startTcp([replying({ options: { maxResponseBytes: 10 } })]);
   expect(await t.ask(m1)).toMatchObject({ code: 'idempotency_response_too_large' });

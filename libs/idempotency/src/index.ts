@@ -23,7 +23,7 @@ export {
 } from './postgres/migration.js';
 export { webhook } from './http/webhook.js';
 export { jobKey } from './messaging/job-key.js';
-export type { Key } from './core/identity.js';
+export type { ClientId, Key } from './core/identity.js';
 export type { Outcome, OutcomeType } from './core/outcome.js';
 export type {
   Answer,

@@ -10,6 +10,9 @@ export type IdPart = string | number | bigint;
 /** Several parts make one key, as in `[aggregateId, sequenceNumber]`. */
 export type Key = IdPart | readonly IdPart[];
 
+/** Several parts make one client, as in `[tenant, userId]`. */
+export type ClientId = IdPart | readonly IdPart[];
+
 function isIdPart(value: unknown): value is IdPart {
   // A number past 2^53 has lost digits, so it may equal a different id.
   if (typeof value === 'number') return Number.isSafeInteger(value);
@@ -19,6 +22,11 @@ function isIdPart(value: unknown): value is IdPart {
 /** A lone surrogate would be stored as U+FFFD and meet other ids; Postgres cannot store NUL. */
 function isStorable(text: string): boolean {
   return text.length <= MAX_ID_LENGTH && text.isWellFormed() && !text.includes('\0');
+}
+
+/** Part of the stored format. `1` and `'1'` are one id, in a list as they are alone. */
+function listText(parts: IdPart[]): string {
+  return JSON.stringify(parts.map(String));
 }
 
 export function isScopeName(value: unknown): value is IdPart {
@@ -39,9 +47,17 @@ function scopeName(value: unknown): string {
   throw noClient(`expected an integer or text of 1 to ${MAX_ID_LENGTH} characters`);
 }
 
+/** With a part missing, all the clients that lack it would share their answers. */
+function clientList(parts: unknown[]): string {
+  if (parts.length === 0) throw noClient('the list is empty');
+  const bad = parts.findIndex((part) => !isIdPart(part));
+  if (bad >= 0) throw noClient(`part ${bad + 1} of the list is missing, or not an integer or text`);
+  return listText(parts as IdPart[]);
+}
+
 /** Ids stand as they are, for psql's sake, except those that could pass for a consumer. */
 export function clientScope(clientId: unknown): string {
-  const name = scopeName(clientId);
+  const name = scopeName(Array.isArray(clientId) ? clientList(clientId) : clientId);
   return /^(client|consumer):/.test(name) ? `client:${name}` : name;
 }
 
@@ -62,7 +78,7 @@ export function keyText(key: unknown): string {
   const parts: unknown[] = Array.isArray(key) ? key : [key];
   if (key === '' || parts.length === 0) throw invalidKey('is empty');
   if (!parts.every(isIdPart)) throw invalidKey('must be text, a safe integer or a list of those');
-  const text = Array.isArray(key) ? JSON.stringify(parts.map(String)) : String(parts[0]);
+  const text = Array.isArray(key) ? listText(parts) : String(parts[0]);
   if (text.length > MAX_ID_LENGTH) throw invalidKey(`is over ${MAX_ID_LENGTH} characters`);
   if (!isStorable(text)) throw invalidKey('holds NUL or a lone surrogate');
   return text;

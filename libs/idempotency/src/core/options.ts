@@ -6,6 +6,8 @@ import type { IdempotencyStore, IsolationLevel } from './store.js';
 
 export type FromContext<T> = (context: ExecutionContext) => T | Promise<T>;
 
+type Maybe<T> = T | null | undefined;
+
 export interface Failure {
   status: number;
   /** What was thrown, if anything was. */
@@ -27,7 +29,7 @@ export interface LimitOptions {
 
 export interface SharedOptions extends LimitOptions {
   /** Whose key it is. A string is one scope for all callers. Default: `request.user.id` or `.sub`. */
-  clientId?: string | FromContext<IdPart | null | undefined>;
+  clientId?: string | FromContext<Maybe<IdPart> | readonly Maybe<IdPart>[]>;
   /** A header's name, or a function. Default: the `Idempotency-Key` header. */
   key?: string | FromContext<Key | null | undefined>;
   /** With `false`, a request without a key runs in a transaction, and nothing is stored. */

@@ -1,3 +1,4 @@
+import { isNativeError } from 'node:util/types';
 import type { ExecutionContext } from '@nestjs/common';
 import {
   clientScope,
@@ -7,6 +8,7 @@ import {
   keyText,
   noClient,
 } from '../core/identity.js';
+import type { FromContext } from '../core/options.js';
 import type { RecordId } from '../core/store.js';
 import { IdempotencyException } from '../core/exception.js';
 import { readKeyHeader } from './key-header.js';
@@ -40,8 +42,21 @@ export async function scopeOf(
   context: ExecutionContext,
 ): Promise<string> {
   if (consumer !== undefined) return consumerScope(consumer);
-  if (typeof clientId === 'function') return clientScope(await clientId(context));
+  if (typeof clientId === 'function') return clientScope(await ask(clientId, context));
   return clientScope(clientId ?? userId(context.switchToHttp().getRequest()));
+}
+
+/** A TypeError is what `user.id` throws on a route that lacks its guard. Other errors are the app's. */
+async function ask(clientId: FromContext<unknown>, context: ExecutionContext): Promise<unknown> {
+  try {
+    return await clientId(context);
+  } catch (error) {
+    if (!isNativeError(error) || error.name !== 'TypeError') throw error;
+    const reason =
+      `No client identity: the "clientId" function threw ${String(error)}. Does this route have ` +
+      'its guard? If it has no signed-in user, set "consumer" on its @Idempotent().';
+    throw new IdempotencyException('idempotency_client_missing', reason, error);
+  }
 }
 
 function userId({ user }: HttpRequest): unknown {

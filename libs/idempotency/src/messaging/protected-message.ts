@@ -72,7 +72,10 @@ export class ProtectedMessage {
     const delivery = deliveryOf(this.transportContext);
     const key = await messageKey(options, context, delivery);
     if (isAbsent(key) && options.required !== false) {
-      const reason = 'The message has no id. Send one, or set "key" on @Idempotent().';
+      const reason =
+        typeof options.key === 'function'
+          ? 'The message has no id: the "key" function of @Idempotent() returned nothing.'
+          : 'The message has no id. Send one, or set "key" on @Idempotent().';
       throw new IdempotencyException('idempotency_key_missing', reason);
     }
     const identity = {

@@ -3,7 +3,7 @@ import { Inject, Injectable } from '@nestjs/common';
 import { Engine } from '../core/engine.js';
 import { Execution, type StepWork } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
-import { clientScope, consumerScope, type IdPart, type Key, keyText } from '../core/identity.js';
+import { type ClientId, clientScope, consumerScope, type Key, keyText } from '../core/identity.js';
 import { fromJson, toJson } from '../core/json.js';
 import { logger } from '../core/log.js';
 import { runOnce } from '../core/run-once.js';
@@ -20,7 +20,7 @@ import { LIMIT_RULES, STEP_RULES, UNFINISHED_RULES } from './validate-options.js
 
 /** A key within a client's scope, which HTTP requests share, or a consumer's, which they cannot. */
 export type KeyAddress = { key: Key } & (
-  { clientId: IdPart; consumer?: never } | { consumer: string; clientId?: never }
+  { clientId: ClientId; consumer?: never } | { consumer: string; clientId?: never }
 );
 
 export type RunRequest = KeyAddress & LimitOptions & { payload?: unknown };
@@ -152,7 +152,7 @@ export class IdempotencyService {
   }
 
   /** Removes a client's keys and steps, except those that are running. Resolves to the number of keys. */
-  async forgetClient(clientId: IdPart): Promise<number> {
+  async forgetClient(clientId: ClientId): Promise<number> {
     const scope = clientScope(clientId);
     const store = await this.engine.store();
     if (store.forgetClient) return store.forgetClient(scope);
