@@ -1,4 +1,4 @@
-import { setTimeout as sleep } from 'node:timers/promises';
+import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import { type Deferred, deferred, ignore } from '../core/async.js';
 import { leaveScopes } from '../core/scope.js';
 import { type Claimed, type Claiming, ClaimQueue, type Hold } from './claim-queue.js';
@@ -8,7 +8,7 @@ import { BatchError, LockConnection, type LockOwner } from './lock-connection.js
 import { tryKeys, unlockKeys } from './lock-statements.js';
 import type { Reply, Statement } from './packet.js';
 import type { PgPool } from './pg.js';
-import type { Lender } from './pool.js';
+import type { Lender, Pool } from './pool.js';
 import type { Survey } from './survey.js';
 
 export type { Hold };
@@ -17,6 +17,9 @@ const MAX_BATCH = 100;
 
 /** How long an unlock that nobody waits for may wait for a batch to ride in. */
 const LINGER_MS = 10;
+
+/** While requests queue for the pool, new keys would only join them, so batches may as well grow. */
+const GATHER_MS = 3;
 
 /** How often a key whose lock was lost is tried again. */
 const REGAIN_MS = 250;
@@ -51,6 +54,7 @@ export class LockSession implements LockOwner, Lender {
     appPool: PgPool,
     server: Survey,
     private readonly keys: KeyTable,
+    private readonly pool: Pick<Pool, 'isCrowded'>,
   ) {
     this.isPooled = server.isPooled;
     this.connection = new LockConnection(appPool, server, this);
@@ -147,12 +151,13 @@ export class LockSession implements LockOwner, Lender {
   }
 
   private schedule(): void {
-    // The requests that this turn of the event loop has yet to read get into the same batch.
-    this.running ??= leaveScopes(() => new Promise(setImmediate).then(() => this.work()));
+    this.running ??= leaveScopes(() => this.work());
   }
 
   private async work(): Promise<void> {
     for (;;) {
+      // The requests that this turn of the event loop has yet to read get into the same batch.
+      await (this.pool.isCrowded ? sleep(GATHER_MS) : nextTurn());
       // Only an instance that holds no key gives the pooler's server to the next one.
       const isYielding = !!this.connection.token && performance.now() < this.yieldsUntil;
       const hasClaims = !this.claims.isEmpty && this.loans.length === 0 && !isYielding;

@@ -25,9 +25,6 @@ const UNLOCK_KEYS = prepared(
   'SELECT count(pg_advisory_unlock_shared(id))::text FROM unnest($1::bigint[]) AS id',
 );
 
-const PROVE_HOLD = prepared(`SELECT (1 / CASE WHEN pg_try_advisory_xact_lock_shared($1)
-  THEN (NOT pg_try_advisory_xact_lock_shared($2))::int ELSE 0 END)::text`);
-
 /**
  * Gives whether the server is read-only, and a 1 or a 0 for each lock. A covered key is locked
  * already by a transaction of ours.
@@ -59,11 +56,6 @@ export const HELD_LOCKS: Statement = [
      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`,
 ];
 
-/** Locks the key for a transaction, and fails unless the session that claimed it still lives. */
-export function proveHold(lock: string, token: string): Statement {
-  return [PROVE_HOLD, lock, token];
-}
-
 /** A setting in milliseconds, where 0 means none. */
 export function millisecondsOf(setting: string): string {
   return `(extract(epoch FROM current_setting('${setting}')::interval) * 1000)::int`;
@@ -76,12 +68,16 @@ export function tighten(setting: string, ms: string): string {
 
 export const CHECK_CLIENT = tighten('client_connection_check_interval', '1000');
 
-/** Makes Postgres end the transaction if the app is frozen, cut off or killed. `$1` is the time. */
-export function watchClientSql(checksClient: boolean): string {
+/**
+ * Makes Postgres end a transaction after `$1` ms if the app is frozen or cut off, and soon if it is
+ * killed. Given a key's lock and a token, it also takes that lock, and fails unless the session that
+ * claimed the key still lives.
+ */
+export function secureSql(checksClient: boolean): string {
   const inMidStatement = checksClient ? CHECK_CLIENT : tighten('statement_timeout', '$1::int');
-  return prepared(
-    `SELECT ${tighten('idle_in_transaction_session_timeout', '$1::int')}, ${inMidStatement}`,
-  );
+  return prepared(`SELECT ${tighten('idle_in_transaction_session_timeout', '$1::int')}, ${inMidStatement},
+    (1 / CASE WHEN $2 = '' THEN 1 WHEN pg_try_advisory_xact_lock_shared($2::bigint)
+      THEN (NOT pg_try_advisory_xact_lock_shared($3::text::bigint))::int ELSE 0 END)::text`);
 }
 
 function list(values: (string | boolean)[]): string {

@@ -40,6 +40,10 @@ export class Pool {
     this.freePermits = Math.max(1, this.size - 1);
   }
 
+  get isCrowded(): boolean {
+    return !this.waiting.isEmpty;
+  }
+
   /** For a request's transaction. */
   async lease(wish: Wish, lender: Lender): Promise<Lease> {
     const connectTimeoutMs = this.database.pool.options.connectionTimeoutMillis || Infinity;

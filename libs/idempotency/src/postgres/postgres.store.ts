@@ -35,7 +35,7 @@ export class PostgresStore extends Housekeeping implements IdempotencyStore {
     const pool = new Pool(database);
     const tables = await Tables.open(pool, database);
     const facts = await survey(pool, database);
-    const locks = new LockSession(database.pool, facts, tables.keys);
+    const locks = new LockSession(database.pool, facts, tables.keys, pool);
     const [handOver, catalog] = [new HandOver(), new FunctionCatalog()];
     return new PostgresStore({ pool, locks, survey: facts, handOver, catalog }, tables);
   }

@@ -1,7 +1,7 @@
 import { messageOf } from '../core/exception.js';
 import type { IsolationLevel } from '../core/store.js';
 import { SCHEMA_LOCK } from './lock-id.js';
-import { CHECK_CLIENT, millisecondsOf, watchClientSql } from './lock-statements.js';
+import { CHECK_CLIENT, millisecondsOf, secureSql } from './lock-statements.js';
 import { createTableSql, quoted, tableName, type TableShape } from './migration.js';
 import type { Statement } from './packet.js';
 import type { Database } from './pg.js';
@@ -17,7 +17,7 @@ export interface Survey {
   /** The app's own `idle_in_transaction_session_timeout`, or infinity. */
   idleTimeoutMs: number;
   role: string;
-  watchClientSql: string;
+  secureSql: string;
   /** Undoes what the app has set that would deny us our tables, or weaken the commit. */
   beforeCommit: Statement;
 }
@@ -38,7 +38,7 @@ export async function survey(pool: Pool, database: Database): Promise<Survey> {
     isPooled: process !== ownProcess,
     idleTimeoutMs: Number(idleMs) || Infinity,
     role,
-    watchClientSql: watchClientSql(checksClient),
+    secureSql: secureSql(checksClient),
     beforeCommit: [
       prepared(`SELECT set_config('role', $1, true),
          CASE WHEN array_position(${DURABILITY}, current_setting('synchronous_commit'))

@@ -4,7 +4,7 @@ import type { IsolationLevel } from '../core/store.js';
 import { FENCE, sqlState, STATEMENT_IS_GONE } from './faults.js';
 import { type Lease, ROLLBACK_PATIENCE_MS } from './lease.js';
 import type { Hold, LockSession } from './lock-session.js';
-import { proveHold, SERVER_TIMEOUT_MARGIN_MS } from './lock-statements.js';
+import { SERVER_TIMEOUT_MARGIN_MS } from './lock-statements.js';
 import type { AppQuery, Packet, Reply, Statement } from './packet.js';
 import type { Pool } from './pool.js';
 import { rolledBack } from './stragglers.js';
@@ -178,11 +178,12 @@ export class Transaction {
     const [lease, hold, owed] = [this.lease!, this.hold, this.owed];
     const wasOpen = this.isOpen;
     const settings = wasOpen ? [] : this.settings();
-    const ours = wasOpen ? [] : this.opening(lease);
+    const ours = wasOpen ? [] : [this.begin(lease)];
     // On the very connection that holds the key's lock, it needs no proof.
     const needsProof = hold?.key && !hold.isCovered && hold.token !== lease.lentUnder;
     const proven = needsProof ? hold.token : undefined;
-    const proofAt = proven ? ours.push(proveHold(hold!.key!.lock, proven)) - 1 : -1;
+    const proofAt = proven ? ours.length : -1;
+    if (proven || !wasOpen) ours.push(this.secure(proven));
     const prefixLength = ours.push(...settings, ...owed);
     const packet = { ours, theirs, replies: [] as Reply[], result: undefined as unknown };
     ours.push(...statements);
@@ -211,14 +212,15 @@ export class Transaction {
     }
   }
 
-  private opening(lease: Lease): Statement[] {
-    const { isolationLevel, timeoutMs } = this.terms;
+  private begin(lease: Lease): Statement {
     const verb = lease.hasBegun ? 'SET TRANSACTION' : 'BEGIN';
     lease.hasBegun = lease.isLoan;
-    return [
-      [`${verb} ISOLATION LEVEL ${isolationLevel}`],
-      [this.server.survey.watchClientSql, String(timeoutMs + SERVER_TIMEOUT_MARGIN_MS)],
-    ];
+    return [`${verb} ISOLATION LEVEL ${this.terms.isolationLevel}`];
+  }
+
+  private secure(token = ''): Statement {
+    const timeoutMs = String(this.terms.timeoutMs + SERVER_TIMEOUT_MARGIN_MS);
+    return [this.server.survey.secureSql, timeoutMs, token && this.hold!.key!.lock, token];
   }
 
   private ended(): void {
