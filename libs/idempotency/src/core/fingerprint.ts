@@ -9,7 +9,8 @@ const MAX_DEPTH = 100;
  * tagged forms for what JSON would blur (bytes, `undefined`, `Infinity`, bigints, maps and sets).
  */
 export function fingerprintOf(...values: unknown[]): Buffer {
-  return hash('sha256', canonicalList(values, 0), 'buffer');
+  // By way of text, the bytes come from Node's pool, which is cheaper than a buffer of their own.
+  return Buffer.from(hash('sha256', canonicalList(values, 0)), 'hex');
 }
 
 function canonical(value: unknown, depth: number): string {

@@ -15,6 +15,8 @@ const WRITTEN_TABLE =
 export interface Waker {
   /** The same for all the transactions of one request. */
   readonly request: object;
+  /** The tables that it has written to since its last commit. Kept by `HandOver`. */
+  writtenTables?: Set<string>;
   onEnd(frame: Frame, listener: (committed: boolean) => void): void;
 }
 
@@ -25,7 +27,6 @@ export interface Waker {
  */
 export class HandOver {
   private answered?: { waker: Waker; frame: Frame };
-  private readonly written = new WeakMap<Waker, Set<string>>();
   private readonly commits = new Map<Promise<void>, { tables: string[]; until: number }>();
   private readonly clear = (): void => (this.answered = undefined);
 
@@ -54,7 +55,7 @@ export class HandOver {
    */
   beforeStatement(sender: Waker, sql: string): Promise<unknown> | undefined {
     const table = WRITTEN_TABLE.exec(sql)?.[1].toLowerCase();
-    if (table) this.written.set(sender, (this.written.get(sender) ?? new Set<string>()).add(table));
+    if (table) (sender.writtenTables ??= new Set()).add(table);
     if (table || this.commits.size === 0) return undefined;
     const [text, now] = [sql.toLowerCase(), performance.now()];
     const awaited = [...this.commits].flatMap(([commit, { tables, until }]) =>
@@ -64,8 +65,9 @@ export class HandOver {
   }
 
   noteCommit(sender: Waker, commit: Promise<void>): void {
-    const tables = [...(this.written.get(sender) ?? [])];
-    if (!this.written.delete(sender)) return;
+    if (!sender.writtenTables) return;
+    const tables = [...sender.writtenTables];
+    sender.writtenTables = undefined;
     this.commits.set(commit, { tables, until: performance.now() + COMMIT_PATIENCE_MS });
     const forget = (): boolean => this.commits.delete(commit);
     commit.then(forget, forget);

@@ -3,7 +3,8 @@ import type { RecordId } from '../core/store.js';
 
 /** Part of the stored format: two releases side by side must take the same locks. */
 function lockId(...parts: string[]): string {
-  return hash('sha256', JSON.stringify(parts), 'buffer').readBigInt64BE().toString();
+  const firstBytes = hash('sha256', JSON.stringify(parts)).slice(0, 16);
+  return BigInt.asIntN(64, BigInt(`0x${firstBytes}`)).toString();
 }
 
 /** A collision only makes one key wait for another; the primary key decides what is a duplicate. */

@@ -23,7 +23,7 @@ interface Held {
  * and on one connection its locks do not hold them off. This tells when one has slipped past.
  */
 export class LockWatch {
-  private readonly held = new WeakMap<Frame, Held>();
+  private readonly held = new Map<Frame, Held>();
   private checks = 0;
 
   constructor(
