@@ -8,7 +8,7 @@ describe.each(['READ COMMITTED', 'SERIALIZABLE'])('the Postgres store at %s', (i
   beforeAll(async () => {
     const { url } = await createDatabase();
     dataSource = await new DataSource({ type: 'postgres', url, isolationLevel }).initialize();
-    store = await openStore(dataSource);
+    store = await openStore(dataSource, []);
   });
   afterAll(() => store.close().then(() => dataSource.destroy()));
 
