@@ -5,6 +5,9 @@ import { compare, entrantsOf } from '../race.js';
 const scenario = (title, handler, job) => async (lab) => {
   const connections = lab.plan.slowConnections;
   const entrants = await entrantsOf(lab, [UNPROTECTED, POSTGRES], () => ({ ...job, connections }));
+  // At a few hundred requests a second, the route's code would not be compiled in time.
+  for (const { app } of entrants)
+    await app.load({ ...job, waitMs: 1, durationMs: lab.plan.warmUpMs });
   return {
     title,
     about: `${handler} ${connections} connections share the pool of 10.`,

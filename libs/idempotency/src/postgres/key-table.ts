@@ -76,8 +76,8 @@ export class KeyTable {
 
   insertMarker(id: RecordId, refusal: NewRecord): Statement {
     return [
-      `INSERT INTO ${this.table} (${COLUMNS})
-       VALUES ($1, $2, $3, $4, $5, $6, statement_timestamp(), 'infinity')`,
+      prepared(`INSERT INTO ${this.table} (${COLUMNS})
+       VALUES ($1, $2, $3, $4, $5, $6, statement_timestamp(), 'infinity')`),
       ...valuesOf(id, refusal),
     ];
   }
@@ -86,10 +86,10 @@ export class KeyTable {
   replaceMarker(id: RecordId, record: NewRecord, ttlMs: number): Statement {
     const fresh = COLUMNS.split(', ').slice(2);
     return [
-      `WITH replaced AS (${this.insertSql} ON CONFLICT (client_id, key)
+      prepared(`WITH replaced AS (${this.insertSql} ON CONFLICT (client_id, key)
          DO UPDATE SET ${fresh.map((column) => `${column} = excluded.${column}`).join(', ')}
          WHERE ${isMarker('stored')} RETURNING 1)
-       SELECT (1 / count(*))::text FROM replaced`,
+       SELECT (1 / count(*))::text FROM replaced`),
       ...valuesOf(id, record),
       intervalOf(ttlMs),
     ];

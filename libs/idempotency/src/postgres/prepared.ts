@@ -10,7 +10,7 @@ const preparedOn = new WeakMap<PgClient, Set<string> | undefined>();
  * Beware of one that scans a table: a plan that was made while that was tiny reads all of it.
  */
 export function prepared(text: string): string {
-  names.set(text, `idempotency_${hash('sha1', text).slice(0, 12)}`);
+  if (!names.has(text)) names.set(text, `idempotency_${hash('sha1', text).slice(0, 12)}`);
   return text;
 }
 

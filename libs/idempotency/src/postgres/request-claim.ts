@@ -1,18 +1,14 @@
 import { ignore, within } from '../core/async.js';
-import type { Claim, NewRecord, RecordId, StoredOperation } from '../core/store.js';
+import type { Claim, NewRecord, RecordId } from '../core/store.js';
 import { SMALL_BYTES } from './key-table.js';
 import type { Hold } from './lock-session.js';
 import type { Statement } from './packet.js';
 import type { RequestEffects } from './request-effects.js';
-import { RequestSteps } from './request-steps.js';
+import { type Found, RequestSteps } from './request-steps.js';
 import type { Tables } from './tables.js';
 
-export interface Won {
+export interface Won extends Found {
   hold: Hold;
-  ttlMs: number;
-  /** An expired record is in the way. */
-  isExpired: boolean;
-  begun?: StoredOperation;
 }
 
 /** A key that the lock connection holds, and the transactions that run under it. */
@@ -26,7 +22,7 @@ export class RequestClaim implements Claim {
     private readonly won: Won,
   ) {
     const id = won.hold.key?.id;
-    this.steps = id && new RequestSteps(effects.workspace, tables, id, won.ttlMs, won.begun);
+    this.steps = id && new RequestSteps(effects.workspace, tables, id, won);
     this.deadline = performance.now() + won.hold.timeoutMs;
     effects.workspace.transaction.hold = won.hold;
   }

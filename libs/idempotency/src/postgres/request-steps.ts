@@ -14,8 +14,17 @@ import type { Workspace } from './workspace.js';
 /** Row locks take a transaction id too. */
 const HAS_WRITTEN: Statement = ['SELECT (pg_current_xact_id_if_assigned() IS NOT NULL)::text'];
 
+/** What a claim has learned of its key. */
+export interface Found {
+  ttlMs: number;
+  /** An expired record is in the way. */
+  isExpired: boolean;
+  begun?: StoredOperation;
+}
+
 /** The commits that a request makes before its last: the start and the end of each step. */
 export class RequestSteps implements StepLog {
+  readonly begun?: StoredOperation;
   /** Set once the key may have a marker. */
   table?: StepTable;
   /** The running step's work, which can outlive a handler that has stopped waiting for it. */
@@ -27,9 +36,9 @@ export class RequestSteps implements StepLog {
     private readonly workspace: Workspace,
     private readonly tables: Tables,
     private readonly id: RecordId,
-    private readonly ttlMs: number,
-    readonly begun?: StoredOperation,
+    private readonly found: Found,
   ) {
+    const begun = (this.begun = found.begun);
     if (!begun) return;
     this.table = tables.steps;
     const position = begun.steps.length - 1;
@@ -70,14 +79,11 @@ export class RequestSteps implements StepLog {
   ): Promise<void> {
     const { id, tables } = this;
     const table = (this.table ??= await tables.requireSteps());
-    const statements = [table.start(id, operation, position, name, this.ttlMs)];
+    const statements = [table.start(id, operation, position, name, this.found.ttlMs)];
     if (position === 0) {
       // An older release's forget() leaves steps behind.
-      statements.unshift(
-        tables.keys.deleteExpired(id),
-        tables.keys.insertMarker(id, refusal),
-        table.delete(id),
-      );
+      statements.unshift(tables.keys.insertMarker(id, refusal), table.delete(id));
+      if (this.found.isExpired) statements.unshift(tables.keys.deleteExpired(id));
     }
     await this.commit(statements, true);
     this.last = { operation, position, isFinished: false };

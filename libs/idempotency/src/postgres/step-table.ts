@@ -2,6 +2,7 @@ import { idText } from '../core/identity.js';
 import type { Operation, RecordId, StoredOperation } from '../core/store.js';
 import { epochMs, intervalOf, isMarker, THIS_KEY } from './key-table.js';
 import type { Reply, Statement } from './packet.js';
+import { prepared } from './prepared.js';
 
 const COLUMNS =
   'client_id, key, position, name, operation_id, route, fingerprint, started_at, expires_at';
@@ -54,8 +55,8 @@ export class StepTable {
     ttlMs: number,
   ): Statement {
     return [
-      `INSERT INTO ${this.table} (${COLUMNS}) VALUES
-       ($1, $2, $3, $4, $5, $6, $7, statement_timestamp(), statement_timestamp() + $8::interval)`,
+      prepared(`INSERT INTO ${this.table} (${COLUMNS}) VALUES
+       ($1, $2, $3, $4, $5, $6, $7, statement_timestamp(), statement_timestamp() + $8::interval)`),
       id.clientId,
       id.key,
       String(position),
@@ -73,13 +74,13 @@ export class StepTable {
    */
   finish(id: RecordId, { operationId }: Operation, position: number, result: Buffer): Statement {
     return [
-      `WITH finished AS (
+      prepared(`WITH finished AS (
          INSERT INTO ${this.table} AS step (${COLUMNS}) VALUES ($1, $2, $3, '', $4, '', '', now(), now())
          ON CONFLICT (client_id, key, position)
          DO UPDATE SET result = $5, finished_at = statement_timestamp()
          WHERE step.finished_at IS NULL AND step.operation_id = excluded.operation_id
          RETURNING finished_at)
-       SELECT (1 / count(finished_at))::text FROM finished`,
+       SELECT (1 / count(finished_at))::text FROM finished`),
       id.clientId,
       id.key,
       String(position),
