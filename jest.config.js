@@ -10,15 +10,17 @@ const APART = {
   packaging: ['packaging/**/*.spec.ts'],
 };
 
-/** A pooler means nothing to these: they use no Postgres, start their own, or test what is far from it. */
-const NOT_THROUGH_PGBOUNCER = [
-  '{client,docs,unit}/**',
-  'apps/swagger.spec.ts',
-  'faults/read-only.spec.ts',
-  'kit/{store-contract,unit-testing}.spec.ts',
-  'messages/older-nest.spec.ts',
-  'sample/local-postgres.spec.ts',
+/** What a pooler can affect: locks, sessions and connections. The long form sends it all the rest too. */
+const THROUGH_PGBOUNCER = [
+  '**/*.pgbouncer.spec.ts',
+  '{load,steps}/*.spec.ts',
+  'existing/{context,local-state,queries}.spec.ts',
+  'faults/faults.spec.ts',
+  'format/format.spec.ts',
+  'postgres/{outcomes,store,transactions}.spec.ts',
 ];
+
+const { TEST_LONG, TEST_PGBOUNCER } = process.env;
 
 const project = (displayName, included, excluded = []) => ({
   displayName,
@@ -50,14 +52,10 @@ export default {
   // The tests often wait for a server, so no core is kept free. More would use up its connections.
   maxWorkers: Math.min(availableParallelism() + 1, 4),
   projects: [
-    project(
-      'default',
-      ['**/*.spec.ts'],
-      [
-        ...Object.values(APART).flat(),
-        ...(process.env.TEST_PGBOUNCER ? NOT_THROUGH_PGBOUNCER : ['**/*.pgbouncer.spec.ts']),
-      ],
-    ),
+    project('default', TEST_PGBOUNCER && !TEST_LONG ? THROUGH_PGBOUNCER : ['**/*.spec.ts'], [
+      ...Object.values(APART).flat(),
+      ...(TEST_PGBOUNCER ? [] : ['**/*.pgbouncer.spec.ts']),
+    ]),
     ...Object.entries(APART).map(([name, globs]) => project(name, globs)),
   ],
 };

@@ -5,7 +5,7 @@ import { LocalPostgres, queryOnce } from '../../libs/local-postgres/src/index.js
 import { startRedis } from '../support/redis.js';
 import { RELEASE, startReleased } from '../support/released.js';
 import { CALLS } from './calls.js';
-import { CREATE_CHARGES, FIXTURE } from './suite.js';
+import { CREATE_CHARGES, FIXTURE } from './suite/side-by-side.js';
 
 // A hundred years, so that the rows can be loaded as they are.
 const options = { ttlMs: 100 * 365 * 86_400_000 };
