@@ -1,4 +1,5 @@
 import 'reflect-metadata';
+import { inLongForm } from '../support/long-form.js';
 import { useServer } from './server.js';
 import { describeApps } from './suite/apps.js';
 import { describeFormat } from './suite/format.js';
@@ -8,8 +9,10 @@ import { describeSteps } from './suite/steps.js';
 
 describe.each([
   { driver: 'Apollo', style: 'code first' },
-  { driver: 'Apollo', style: 'schema first' },
-  { driver: 'Mercurius', style: 'code first' },
+  ...inLongForm(
+    { driver: 'Apollo', style: 'schema first' },
+    { driver: 'Mercurius', style: 'code first' },
+  ),
   { driver: 'Mercurius', style: 'schema first', graphql: { jit: 1 } },
 ])('$driver, $style', (config) => {
   const t = useServer(config);

@@ -1,4 +1,4 @@
-// An app for tests to kill and freeze. `stop` says where its handler stops, or for how many ms.
+// An app for tests to race, kill and shut down. `stop` says where its handler stops, or for how many ms.
 import { startApp } from '../support/app.js';
 import { scripted } from '../support/scripted.controller.js';
 import { sleep } from '../support/waiting.js';
@@ -8,7 +8,6 @@ const { script, controller } = scripted(route);
 script.handler = async ({ charges, dataSource }) => {
   const charge = await charges.save({});
   process.send('written');
-  if (stop === 'after the write') await sleep(600_000);
   if (stop === 'in mid-statement') await dataSource.query('SELECT pg_sleep(600)');
   await sleep(typeof stop === 'number' ? stop : 0);
   return charge;

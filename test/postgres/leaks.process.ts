@@ -48,6 +48,7 @@ async function sendKeys(count) {
   await until(() => ended === sent);
   agent.destroy();
   await sleep(200);
+  await until(async () => (await t.locks()) + (await t.openTransactions()) === 0);
 }
 
 /** Every live object, and every entry in one. Unlike bytes, this does not move as V8 compiles. */

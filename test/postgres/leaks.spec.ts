@@ -1,9 +1,10 @@
 import { execFile } from 'node:child_process';
 import { promisify } from 'node:util';
+import { IS_LONG } from '../support/long-form.js';
 
 const WARM_UP_KEYS = 500;
-const KEYS = Number(process.env.TEST_LEAK_KEYS ?? 2_000);
-const TIMEOUT_MS = 60_000 + KEYS * 10;
+const KEYS = Number(process.env.TEST_LEAK_KEYS ?? (IS_LONG ? 100_000 : 2_000));
+const TIMEOUT_MS = 300_000 + KEYS * 10;
 
 test(
   `after ${KEYS} keys, some failing, repeated or hanging up, nothing of them is held`,

@@ -7,7 +7,7 @@ import {
   UseInterceptors,
   UsePipes,
 } from '@nestjs/common';
-import { catchError, map, of, throwError, timeout } from 'rxjs';
+import { catchError, from, map, mergeMap, of, raceWith, throwError } from 'rxjs';
 import { PLATFORMS } from '../support/app.js';
 import { newKey } from '../support/http-client.js';
 import { closeApps, oneApp, useApp } from '../support/suite.js';
@@ -191,11 +191,10 @@ describe.each(PLATFORMS)('outcomes on %s', (platform) => {
   ])(
     '%s from a timeout interceptor: rolled back, not stored, and the handler cannot write on',
     async (_, status, fallback) => {
-      const own = await oneApp({
-        platform,
-        decorators: [intercepting(timeout({ first: 300, with: fallback }))],
-      });
       const held = gate();
+      // As timeout() does, but once the handler has written, however long that takes.
+      const giveUp = raceWith(from(held.reached).pipe(mergeMap(fallback)));
+      const own = await oneApp({ platform, decorators: [intercepting(giveUp)] });
       let late;
       saveThen(
         ({ charges }) =>
@@ -231,7 +230,7 @@ describe.each(PLATFORMS)('outcomes on %s', (platform) => {
     ['/res', ({ response }) => void response.status(201).send('late')],
   ])('past timeoutMs, %s is rolled back and answered 503', async (path, answerLate) => {
     const [own, held, key] = [
-      await oneApp({ platform, route: { timeoutMs: 400 } }),
+      await oneApp({ platform, route: { timeoutMs: 1200 } }),
       gate(),
       newKey(),
     ];

@@ -12,6 +12,7 @@ import { dataSourceOptions } from '../../apps/payments/src/database/data-source.
 import { freePort, queryOnce, temporaryFolder } from '../../libs/local-postgres/src/index.js';
 import { settlement } from '../chaos/operation.js';
 import { createDatabase } from '../support/database.js';
+import { inLongForm, IS_LONG } from '../support/long-form.js';
 import { until } from '../support/waiting.js';
 
 const MAIN = 'build/apps/payments/src/main.js';
@@ -64,27 +65,30 @@ test('the printed curl line pays once; Ctrl-C stops everything; the data survive
   await rm(folder, { recursive: true });
 });
 
-test.each(['SIGTERM', 'SIGINT'])('%s sent to npm alone stops `npm start`', async (signal) => {
-  const [PORT, { url }] = [await freePort(), await createDatabase()];
-  // The flag skips the build, which other tests are running from.
-  const npm = spawn('npm', ['start', '--ignore-scripts'], {
-    env: { PATH: process.env.PATH, PORT, DATABASE_URL: url, npm_config_update_notifier: false },
-    detached: true,
-  });
-  let [output, isClosed] = ['', false];
-  npm.stdout.on('data', (text) => (output += text));
-  // The app shares npm's output, so this waits for both.
-  const closed = once(npm, 'close').finally(() => (isClosed = true));
-  try {
-    await until(() => output.includes('Payments API'), 40_000);
-    npm.kill(signal);
-    await until(() => isClosed);
-  } finally {
-    if (!isClosed) process.kill(-npm.pid, 'SIGKILL');
-  }
-  expect(await closed).toEqual([0, null]);
-  await expect(fetch(`http://127.0.0.1:${PORT}`)).rejects.toThrow('fetch failed');
-});
+test.each(['SIGTERM', ...inLongForm('SIGINT')])(
+  '%s sent to npm alone stops `npm start`',
+  async (signal) => {
+    const [PORT, { url }] = [await freePort(), await createDatabase()];
+    // The flag skips the build, which other tests are running from.
+    const npm = spawn('npm', ['start', '--ignore-scripts'], {
+      env: { PATH: process.env.PATH, PORT, DATABASE_URL: url, npm_config_update_notifier: false },
+      detached: true,
+    });
+    let [output, isClosed] = ['', false];
+    npm.stdout.on('data', (text) => (output += text));
+    // The app shares npm's output, so this waits for both.
+    const closed = once(npm, 'close').finally(() => (isClosed = true));
+    try {
+      await until(() => output.includes('Payments API'), 40_000);
+      npm.kill(signal);
+      await until(() => isClosed);
+    } finally {
+      if (!isClosed) process.kill(-npm.pid, 'SIGKILL');
+    }
+    expect(await closed).toEqual([0, null]);
+    await expect(fetch(`http://127.0.0.1:${PORT}`)).rejects.toThrow('fetch failed');
+  },
+);
 
 test('with DATABASE_URL, instances start together and know no demo credentials', async () => {
   const env = { DATABASE_URL: (await createDatabase()).url };
@@ -128,7 +132,8 @@ test('the migrations match the entities, and can be reverted', async () => {
   expect(tables).toEqual([{ relname: 'idempotency_keys' }, { relname: 'migrations' }]);
 });
 
-test('the demo finds every count right', async () => {
+// .ci/run runs the demo as a command.
+(IS_LONG ? test : test.skip)('the demo finds every count right', async () => {
   const { stdout } = await node(['build/apps/demo/src/main.js']);
   expect(stdout.match(/^ok /gm)).toHaveLength(21);
   expect(stdout).toContain('the payment is settled');

@@ -1,5 +1,6 @@
 import { MemoryStore } from 'nestjs-idempotency-keys/testing';
 import { newKey } from '../support/http-client.js';
+import { IS_LONG } from '../support/long-form.js';
 import { closeApps, useApp } from '../support/suite.js';
 import { endings } from './endings.js';
 import { misuse } from './misuse.js';
@@ -26,7 +27,7 @@ describe.each([
   });
 
   describe('resuming', () => resuming(t));
-  if (config.typeorm) return;
+  if (config.typeorm || (config.platform && !IS_LONG)) return;
   describe('misuse', () => misuse(t));
   describe('unfinished operations', () => unfinished(t));
   if (!config.store) describe('transactions', () => transactions(t));

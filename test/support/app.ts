@@ -1,16 +1,25 @@
 import 'reflect-metadata';
 import { Module } from '@nestjs/common';
 import { APP_GUARD, NestFactory } from '@nestjs/core';
-import { ExpressAdapter } from '@nestjs/platform-express';
-import { FastifyAdapter } from '@nestjs/platform-fastify';
 import { getDataSourceToken, TypeOrmModule } from '@nestjs/typeorm';
 import { IdempotencyModule, IdempotencyService } from 'nestjs-idempotency-keys';
 import pg from 'pg';
 import { Charge } from './charge.entity.js';
 import { createDatabase } from './database.js';
 import { send } from './http-client.js';
+import { inLongForm } from './long-form.js';
 
 export const PLATFORMS = ['express', 'fastify'];
+
+/** For logic that does not depend on the platform. */
+export const ANY_PLATFORM = ['express', ...inLongForm('fastify')];
+
+/** Loads only the platform that is asked for, because loading is most of what a start costs. */
+async function adapterFor(platform, fastifyOptions) {
+  return platform === 'fastify'
+    ? new (await import('@nestjs/platform-fastify')).FastifyAdapter(fastifyOptions)
+    : new (await import('@nestjs/platform-express')).ExpressAdapter();
+}
 
 /** Stands in for authentication: the x-client header becomes `request.user.id`. */
 const clientGuard = {
@@ -57,9 +66,7 @@ export async function startApp(config = {}) {
     controllers,
     providers: [clientGuard, ...providers],
   });
-  const adapter =
-    platform === 'fastify' ? new FastifyAdapter(config.fastify) : new ExpressAdapter();
-  const app = await NestFactory.create(root, adapter, {
+  const app = await NestFactory.create(root, await adapterFor(platform, config.fastify), {
     logger,
     abortOnError: false,
     ...config.nest,

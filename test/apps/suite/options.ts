@@ -50,7 +50,9 @@ export function optionTests() {
       },
     });
     await t.post('/run', { body: { order: 7, amount: 1, sentAt: 1 } });
-    expect((await t.post('/run', { body: { order: 7, amount: 1, sentAt: 2 } })).replayed).toBe(true);
+    expect((await t.post('/run', { body: { order: 7, amount: 1, sentAt: 2 } })).replayed).toBe(
+      true,
+    );
     expect((await t.post('/run', { body: { order: 7, amount: 2 } })).status).toBe(422);
     expect((await t.post('/run', { body: {} })).json.code).toBe('idempotency_key_missing');
     expect(await rows(t)).toEqual([{ client_id: 'tenant/alice', key: '7' }]);

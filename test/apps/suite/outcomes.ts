@@ -2,7 +2,7 @@ import { BadRequestException, HttpException, UsePipes } from '@nestjs/common';
 import { metrics } from '@opentelemetry/api';
 import { MeterProvider, MetricReader } from '@opentelemetry/sdk-metrics';
 import { withAuditLog, withMetrics } from '../../../docs/snippets/observability.js';
-import { logs, PLATFORMS } from '../../support/app.js';
+import { ANY_PLATFORM, logs } from '../../support/app.js';
 import { closeApps, oneApp, useApp } from '../../support/suite.js';
 import { gate, sleep, until } from '../../support/waiting.js';
 
@@ -21,7 +21,7 @@ export function outcomeTests() {
     return { first, duplicate: t.post('/run', request), open: held.open };
   }
 
-  describe.each(PLATFORMS)('onOutcome on %s', (platform) => {
+  describe.each(ANY_PLATFORM)('onOutcome on %s', (platform) => {
     let arrivals = 0;
     const pipe = {
       transform(value) {
@@ -43,9 +43,21 @@ export function outcomeTests() {
       await t.post('/run', { ...request, body: {} });
       await t.post('/plain');
       expect(t.outcomes).toMatchObject([
-        { ...ofRequest, type: 'executed', status: 201, stored: true, waitedMs: 0, error: undefined },
+        {
+          ...ofRequest,
+          type: 'executed',
+          status: 201,
+          stored: true,
+          waitedMs: 0,
+          error: undefined,
+        },
         { ...ofRequest, type: 'replayed', status: 201, stored: false, waitedMs: 0 },
-        { ...ofRequest, type: 'mismatched', status: 422, error: { code: 'idempotency_key_reused' } },
+        {
+          ...ofRequest,
+          type: 'mismatched',
+          status: 422,
+          error: { code: 'idempotency_key_reused' },
+        },
       ]);
       expect(t.outcomes[1].context.switchToHttp().getRequest().user).toEqual({ id: 'alice' });
     });
@@ -109,7 +121,9 @@ export function outcomeTests() {
       [{ client: null }, 500, 'idempotency_client_missing'],
     ])('refused: %j', async (changes, status, code) => {
       await t.post('/run', { ...request, ...changes });
-      expect(t.outcomes).toMatchObject([{ type: 'refused', status, stored: false, error: { code } }]);
+      expect(t.outcomes).toMatchObject([
+        { type: 'refused', status, stored: false, error: { code } },
+      ]);
     });
 
     test('run() reports too, with no status', async () => {
@@ -187,7 +201,8 @@ export function outcomeTests() {
     });
 
     test('say how many keys pruning removed, and nothing when it removed none', async () => {
-      for (const key of ['a', 'b']) await t.idempotency.run({ clientId: 1, key, ttlMs: 1 }, () => 1);
+      for (const key of ['a', 'b'])
+        await t.idempotency.run({ clientId: 1, key, ttlMs: 1 }, () => 1);
       await sleep(10);
       await t.idempotency.prune();
       await t.idempotency.prune();

@@ -106,7 +106,9 @@ export function startUpTests() {
       @Idempotent()
       @Injectable()
       class Whole {}
-      await expect(withModule({ providers: [Billing] })).rejects.toThrow(/Billing\.charge.*run\(\)/);
+      await expect(withModule({ providers: [Billing] })).rejects.toThrow(
+        /Billing\.charge.*run\(\)/,
+      );
       await expect(withModule({ providers: [Whole] })).rejects.toThrow(/Whole.*not a controller/);
       const late = {
         provide: 'billing',

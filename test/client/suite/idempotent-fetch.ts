@@ -141,11 +141,14 @@ export function idempotentFetchTests() {
       expect(error).toMatchObject({ reason: 'outcome_unknown', attempts: 1, key: 'k' });
     });
 
-    test.each([401, 403])('a %i after a lost answer does not pass for a refusal', async (status) => {
-      proxy.faults.push(FAULTS.lose, answerWith(status));
-      expect(await failureOf(post())).toMatchObject({ reason: 'unauthorized', key: keys()[0] });
-      expect(await t.charges()).toBe(1);
-    });
+    test.each([401, 403])(
+      'a %i after a lost answer does not pass for a refusal',
+      async (status) => {
+        proxy.faults.push(FAULTS.lose, answerWith(status));
+        expect(await failureOf(post())).toMatchObject({ reason: 'unauthorized', key: keys()[0] });
+        expect(await t.charges()).toBe(1);
+      },
+    );
 
     test.each([
       ['a try', FAULTS.hang],

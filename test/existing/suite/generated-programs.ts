@@ -1,10 +1,11 @@
 // TEST_PROGRAMS and TEST_SEED make the search longer, or another one.
 import fc from 'fast-check';
 import { logs } from '../../support/app.js';
+import { IS_LONG } from '../../support/long-form.js';
 import { useBothWays } from '../both-ways.js';
 import { interpret, parallelPrograms, serialPrograms, ZONES } from '../programs.js';
 
-const numRuns = Number(process.env.TEST_PROGRAMS ?? 30);
+const numRuns = Number(process.env.TEST_PROGRAMS ?? (IS_LONG ? 300 : 30));
 const seed = Number(process.env.TEST_SEED ?? 1);
 const timeoutMs = numRuns * 3_000;
 
@@ -21,7 +22,10 @@ export function generatedProgramTests() {
     let alike = 0;
     const property = fc.asyncProperty(programs, async (program) => {
       const notes = new Set();
-      const without = await plain(({ dataSource }) => interpret(program, dataSource, notes), options);
+      const without = await plain(
+        ({ dataSource }) => interpret(program, dataSource, notes),
+        options,
+      );
       expect(without.status).toBe(201);
       // Inside a transaction() callback, plain repositories are meant to share its fate.
       fc.pre(!notes.has('transaction undone'));
@@ -34,7 +38,8 @@ export function generatedProgramTests() {
         }
         return interpret(program, dataSource);
       }, options);
-      const isHandMadeInParallel = program.length > 1 && JSON.stringify(program).includes('handMade');
+      const isHandMadeInParallel =
+        program.length > 1 && JSON.stringify(program).includes('handMade');
       const mayOverlap = isHandMadeInParallel || notes.has('handMade undone');
       const log = logs.join();
       if ((mayOverlap && OVERLAP.test(log)) || (writesBefore && NO_SAVEPOINTS.test(log))) {

@@ -188,19 +188,22 @@ export function handOverTests() {
     // Through a pooler in transaction mode, such a lock works only inside a transaction.
     const direct = process.env.TEST_PGBOUNCER && path === '/plain' ? test.skip : test;
 
-    direct.each(['42', '-42', '-7, -9', "hashtext('wallet')"])('protects with id %s', async (id) => {
-      await expectOneDebit(path, async (task, dataSource) => {
-        const runner = dataSource.createQueryRunner();
-        await runner.query(`SELECT pg_advisory_lock(${id})`);
-        try {
-          await task();
-        } finally {
-          const [{ held }] = await runner.query(`SELECT pg_advisory_unlock(${id}) AS held`);
-          await runner.release();
-          expect(held).toBe(true);
-        }
-      });
-      await until(async () => (await t.locks()) === 0);
-    });
+    direct.each(['42', '-42', '-7, -9', "hashtext('wallet')"])(
+      'protects with id %s',
+      async (id) => {
+        await expectOneDebit(path, async (task, dataSource) => {
+          const runner = dataSource.createQueryRunner();
+          await runner.query(`SELECT pg_advisory_lock(${id})`);
+          try {
+            await task();
+          } finally {
+            const [{ held }] = await runner.query(`SELECT pg_advisory_unlock(${id}) AS held`);
+            await runner.release();
+            expect(held).toBe(true);
+          }
+        });
+        await until(async () => (await t.locks()) === 0);
+      },
+    );
   });
 }

@@ -21,7 +21,9 @@ export function idiomTests() {
     [
       'a bulk import with allSettled()',
       async ({ charges }) => {
-        const ends = await Promise.allSettled([...'abac'].map((r) => charges.save({ reference: r })));
+        const ends = await Promise.allSettled(
+          [...'abac'].map((r) => charges.save({ reference: r })),
+        );
         return ends.filter(({ status }) => status === 'rejected').length;
       },
       { result: 1, charges: ['a', 'b', 'c'] },
@@ -171,7 +173,8 @@ export function idiomTests() {
 
   test('a subscriber that vetoes the commit of one save()', async () => {
     subscribe({
-      afterInsert: ({ queryRunner, entity }) => void (queryRunner.data.veto ||= entity.id === 'bad'),
+      afterInsert: ({ queryRunner, entity }) =>
+        void (queryRunner.data.veto ||= entity.id === 'bad'),
       beforeTransactionCommit: ({ queryRunner }) => queryRunner.data.veto && fail(),
     });
     const { orders } = await same(async ({ orders }) => {

@@ -1,13 +1,14 @@
 import { Session } from 'node:inspector/promises';
 import { logs } from '../../support/app.js';
 import { handMade } from '../../support/hand-made.js';
+import { IS_LONG } from '../../support/long-form.js';
 import { gate, sleep } from '../../support/waiting.js';
 import { fail, FOR_UPDATE, swallow, useBothWays } from '../both-ways.js';
 import { Account } from '../shop.entities.js';
 
 export function lockTests() {
   const { plain, decorated, same } = useBothWays({
-    route: { timeoutMs: process.env.TEST_GROWTH ? 600_000 : 20_000 },
+    route: { timeoutMs: process.env.TEST_GROWTH || IS_LONG ? 600_000 : 20_000 },
   });
 
   const lock = (manager, id) => manager.findOne(Account, { where: { id }, lock: FOR_UPDATE });
@@ -140,9 +141,9 @@ export function lockTests() {
           await manager.update(Account, 'a', { balance: balance + 1 });
         };
         return sameOrRefused(({ dataSource }) =>
-          interleave(dataSource, addOneUnderLock, () => dataSource.transaction(addOneUnderLock)).then(
-            swallow,
-          ),
+          interleave(dataSource, addOneUnderLock, () =>
+            dataSource.transaction(addOneUnderLock),
+          ).then(swallow),
         );
       },
     );
@@ -157,9 +158,8 @@ export function lockTests() {
       ));
   });
 
-  // TEST_GROWTH=10000 runs the full size.
   describe('work grows in proportion', () => {
-    const large = Number(process.env.TEST_GROWTH ?? 160);
+    const large = Number(process.env.TEST_GROWTH ?? (IS_LONG ? 10_000 : 160));
     const setUp = `INSERT INTO accounts SELECT generate_series(1, ${large})`;
 
     /** Counts every function call in the process, which covers statements, rows and wake-ups. */

@@ -77,9 +77,12 @@ export function statementTests() {
 
     test.each(['remove', 'softRemove'])('a %s() that a subscriber stops', async (method) => {
       subscribe({ afterRemove: fail, afterSoftRemove: fail });
-      const { orders } = await sameAfter(({ orders }) => orders[method]({ id: 'o' }).catch(causeOf), {
-        setUp: `INSERT INTO orders (id, version) VALUES ('o', 1)`,
-      });
+      const { orders } = await sameAfter(
+        ({ orders }) => orders[method]({ id: 'o' }).catch(causeOf),
+        {
+          setUp: `INSERT INTO orders (id, version) VALUES ('o', 1)`,
+        },
+      );
       expect(orders).toEqual(['o new']);
     });
 

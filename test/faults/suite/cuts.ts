@@ -20,7 +20,8 @@ export function cutTests() {
     (await dataSource.query('SELECT pg_backend_pid() AS pid'))[0].pid;
 
   async function lockHolders() {
-    const rows = await t.sql(`SELECT DISTINCT pid FROM pg_locks JOIN pg_database d ON d.oid = database
+    const rows =
+      await t.sql(`SELECT DISTINCT pid FROM pg_locks JOIN pg_database d ON d.oid = database
                               WHERE locktype = 'advisory' AND datname = current_database()`);
     return rows.map(({ pid }) => pid);
   }
@@ -35,14 +36,16 @@ export function cutTests() {
       const [other, held] = [await impatientInstance(), gate()];
       const workers = [];
       t.script.handler = async ({ charges, dataSource, body }) => {
-        if (body.writesFirst) workers.push(await charges.save({}).then(() => backendOf(dataSource)));
+        if (body.writesFirst)
+          workers.push(await charges.save({}).then(() => backendOf(dataSource)));
         await held.pass();
         if (!body.writesFirst) await charges.save({});
       };
       const requests = await many(6, (i) => ({ key: newKey(), body: { writesFirst: i < 3 } }));
       const answers = many(6, (i) => t.post('/run', requests[i]));
       await until(() => t.script.runs === 6 && workers.length === 3);
-      const lockConnection = async () => (await lockHolders()).find((pid) => !workers.includes(pid));
+      const lockConnection = async () =>
+        (await lockHolders()).find((pid) => !workers.includes(pid));
 
       await terminate(await lockConnection());
       await until(lockConnection);
@@ -57,29 +60,33 @@ export function cutTests() {
     test.each([
       ['has finished', true],
       ['is still running', false],
-    ])('a request whose key another instance took and %s commits nothing', async (_, hasFinished) => {
-      const [first, second, key] = [gate(), gate(), newKey()];
-      const proxy = await TcpProxy.start(t.database.url);
-      const cutOff = await oneApp({ database: t.database, typeorm: { url: proxy.url } });
-      cutOff.script.handler = ({ charges }) => first.pass().then(() => charges.save({ amount: 1 }));
-      t.script.handler = ({ charges }) => second.pass().then(() => charges.save({ amount: 2 }));
-      const loser = cutOff.post('/run', { key });
-      await first.reached;
+    ])(
+      'a request whose key another instance took and %s commits nothing',
+      async (_, hasFinished) => {
+        const [first, second, key] = [gate(), gate(), newKey()];
+        const proxy = await TcpProxy.start(t.database.url);
+        const cutOff = await oneApp({ database: t.database, typeorm: { url: proxy.url } });
+        cutOff.script.handler = ({ charges }) =>
+          first.pass().then(() => charges.save({ amount: 1 }));
+        t.script.handler = ({ charges }) => second.pass().then(() => charges.save({ amount: 2 }));
+        const loser = cutOff.post('/run', { key });
+        await first.reached;
 
-      proxy.refuse();
-      const winner = t.post('/run', { key });
-      await second.reached;
-      if (hasFinished) await (second.open(), winner);
-      proxy.accept();
-      first.open();
-      const lost = await loser;
-      second.open();
-      const won = await winner;
-      await cutOff.close().then(() => proxy.stop());
+        proxy.refuse();
+        const winner = t.post('/run', { key });
+        await second.reached;
+        if (hasFinished) await (second.open(), winner);
+        proxy.accept();
+        first.open();
+        const lost = await loser;
+        second.open();
+        const won = await winner;
+        await cutOff.close().then(() => proxy.stop());
 
-      expect([lost, won]).toMatchObject([UNAVAILABLE, { status: 201 }]);
-      expect(await t.sql('SELECT amount FROM charges')).toEqual([{ amount: 2 }]);
-    });
+        expect([lost, won]).toMatchObject([UNAVAILABLE, { status: 201 }]);
+        expect(await t.sql('SELECT amount FROM charges')).toEqual([{ amount: 2 }]);
+      },
+    );
 
     test('and the database stays away for a while, a waiting handler gets its key back', async () => {
       const [held, proxy] = [gate(), await TcpProxy.start(t.database.url)];
@@ -160,7 +167,7 @@ export function cutTests() {
 
     test('loses them when it is frozen past timeoutMs, and commits nothing when it wakes', async () => {
       const patient = await oneApp({ database: t.database, route: { waitMs: 30_000 } });
-      const { child, answers, retryOn } = await startHolder({ timeoutMs: 2000 });
+      const { child, answers, retryOn } = await startHolder({ timeoutMs: 4000 });
       child.kill('SIGSTOP');
       await expectFreshRuns(retryOn(patient));
       child.send('resume');

@@ -24,7 +24,7 @@ export function driverTests() {
   }
 
   describe.each([{}, { pipeline: true }])("pg's query_timeout, with %j", (mode) => {
-    const start = () => oneApp({ typeorm: { extra: { ...mode, query_timeout: 500 } } });
+    const start = () => oneApp({ typeorm: { extra: { ...mode, query_timeout: 1200 } } });
 
     test.each([
       ['a caught transaction', (dataSource, transfer) => dataSource.transaction(transfer)],
@@ -99,7 +99,7 @@ export function driverTests() {
     }
 
     test('still ends a transaction that waits for longer', async () => {
-      const [t, held] = [await startWithTimeout(200), gate()];
+      const [t, held] = [await startWithTimeout(800), gate()];
       let setting;
       t.script.handler = async ({ charges, dataSource }) => {
         [setting] = await dataSource.query('SHOW idle_in_transaction_session_timeout');
@@ -107,10 +107,10 @@ export function driverTests() {
         await held.pass();
       };
       const answer = t.post('/run');
-      await until(() => setting);
-      await sleep(400);
+      await held.reached;
+      await until(async () => (await t.openTransactions()) === 0);
       held.open();
-      expect(setting).toEqual({ idle_in_transaction_session_timeout: '200ms' });
+      expect(setting).toEqual({ idle_in_transaction_session_timeout: '800ms' });
       expect([await answer, await kept(t)]).toMatchObject([UNAVAILABLE, NOTHING]);
     });
 

@@ -51,19 +51,22 @@ export function passingFaultTests() {
       await expectToPass(t, release);
     });
 
-    describe.each(['lock_timeout', 'statement_timeout'])('on the key table, under %s', (setting) => {
-      test.each([
-        ['the lookup', 'ACCESS EXCLUSIVE', 1],
-        ['the record', 'SHARE', 2],
-      ])('is a 503 when it stops %s', async (_, mode, runs) => {
-        // A start-up parameter, which a pooler would refuse.
-        const typeorm = { url: t.database.directUrl, extra: { [setting]: 250 } };
-        const own = await oneApp({ database: t.database, typeorm });
-        const release = await inOtherTransaction(t, `LOCK idempotency_keys IN ${mode} MODE`);
-        await expectToPass(own, release);
-        expect(own.script.runs).toBe(runs);
-      });
-    });
+    describe.each(['lock_timeout', 'statement_timeout'])(
+      'on the key table, under %s',
+      (setting) => {
+        test.each([
+          ['the lookup', 'ACCESS EXCLUSIVE', 1],
+          ['the record', 'SHARE', 2],
+        ])('is a 503 when it stops %s', async (_, mode, runs) => {
+          // A start-up parameter, which a pooler would refuse.
+          const typeorm = { url: t.database.directUrl, extra: { [setting]: 250 } };
+          const own = await oneApp({ database: t.database, typeorm });
+          const release = await inOtherTransaction(t, `LOCK idempotency_keys IN ${mode} MODE`);
+          await expectToPass(own, release);
+          expect(own.script.runs).toBe(runs);
+        });
+      },
+    );
   });
 
   describe.each([
@@ -175,12 +178,15 @@ export function passingFaultTests() {
     test.each([
       [500, new Error('The second service is down')],
       [502, new HttpException('The second service is down', 502)],
-    ])('a %i is not stored, so the same key finishes with the same charge', async (status, error) => {
-      const [charged, key] = [chargeThen(t, error), newKey()];
-      expect([(await t.post('/run', { key })).status, await kept(t)]).toEqual([status, NOTHING]);
-      expect([(await t.post('/run', { key })).status, await t.charges()]).toEqual([201, 1]);
-      expect(charged).toEqual([charged[0], charged[0]]);
-    });
+    ])(
+      'a %i is not stored, so the same key finishes with the same charge',
+      async (status, error) => {
+        const [charged, key] = [chargeThen(t, error), newKey()];
+        expect([(await t.post('/run', { key })).status, await kept(t)]).toEqual([status, NOTHING]);
+        expect([(await t.post('/run', { key })).status, await t.charges()]).toEqual([201, 1]);
+        expect(charged).toEqual([charged[0], charged[0]]);
+      },
+    );
 
     test('a 4xx is stored', async () => {
       chargeThen(t, new HttpException('Declined', 402));

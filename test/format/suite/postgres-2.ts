@@ -18,9 +18,10 @@ export function format2Tests() {
   const t = useApp();
   const load = async () => {
     for (const [table, rows] of Object.entries(fixture)) {
-      await t.sql(`INSERT INTO ${table} SELECT * FROM json_populate_recordset(NULL::${table}, $1)`, [
-        JSON.stringify(rows),
-      ]);
+      await t.sql(
+        `INSERT INTO ${table} SELECT * FROM json_populate_recordset(NULL::${table}, $1)`,
+        [JSON.stringify(rows)],
+      );
     }
   };
   beforeEach(() => t.sql('DELETE FROM idempotency_steps'));
@@ -34,7 +35,8 @@ export function format2Tests() {
   const noAnswer = () => Promise.reject(new Error('No answer'));
 
   test("the steps table's columns", async () => {
-    const columns = await t.sql(`SELECT attname || ' ' || atttypid::regtype AS text FROM pg_attribute
+    const columns =
+      await t.sql(`SELECT attname || ' ' || atttypid::regtype AS text FROM pg_attribute
       WHERE attrelid = 'idempotency_steps'::regclass AND attnum > 0 ORDER BY attnum`);
     expect(
       columns.map(({ text }) => text.replace('timestamp with time zone', 'time')).join(', '),

@@ -20,7 +20,8 @@ export function vectorTests() {
              convert_from(body, 'UTF8') AS body FROM idempotency_keys`);
 
   test('the columns', async () => {
-    const columns = await t.sql(`SELECT attname || ' ' || atttypid::regtype AS text FROM pg_attribute
+    const columns =
+      await t.sql(`SELECT attname || ' ' || atttypid::regtype AS text FROM pg_attribute
                                  WHERE attrelid = 'idempotency_keys'::regclass AND attnum > 0 ORDER BY attnum`);
     expect(columns.map(({ text }) => text).join(', ')).toBe(
       'client_id text, key text, fingerprint bytea, status smallint, headers json, body bytea, ' +

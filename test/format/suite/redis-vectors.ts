@@ -46,7 +46,9 @@ export function vectorTests() {
 
   test("another app's value is an error, and is left alone", async () => {
     await redis.client.set(KEY, 'a session');
-    await expect(new RedisStore(redis.client).claim(request)).rejects.toThrow('other than a record');
+    await expect(new RedisStore(redis.client).claim(request)).rejects.toThrow(
+      'other than a record',
+    );
     expect(await redis.client.get(KEY)).toBe('a session');
   });
 
@@ -60,6 +62,8 @@ export function vectorTests() {
   });
 
   test('a URL is no client', () => {
-    expect(() => new RedisStore('redis://127.0.0.1')).toThrow('must be an ioredis Redis or Cluster');
+    expect(() => new RedisStore('redis://127.0.0.1')).toThrow(
+      'must be an ioredis Redis or Cluster',
+    );
   });
 }

@@ -183,7 +183,9 @@ export function checkIdempotencyTests() {
   test('an app without the module is refused', async () => {
     const app = await NestFactory.create(moduleOf({}), { logger });
     await expect(check({ app, charges: () => 0 })).rejects.toThrow('does not import');
-    await expect(check({ app: app.getHttpServer(), charges: () => 0 })).rejects.toThrow('app itself');
+    await expect(check({ app: app.getHttpServer(), charges: () => 0 })).rejects.toThrow(
+      'app itself',
+    );
     await app.close();
   });
 

@@ -125,7 +125,11 @@ export function hiddenFaultTests() {
         const order = await idempotency.step('order', () => charges.save({}));
         between(calls);
         const charge = ({ key }) => void calls.add(keyOf(key, order));
-        await idempotency.step('charge', charge, recover && { recover: () => recover(calls, order) });
+        await idempotency.step(
+          'charge',
+          charge,
+          recover && { recover: () => recover(calls, order) },
+        );
         await charges.update(order.id, { amount: 5 });
         return order;
       };

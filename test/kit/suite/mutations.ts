@@ -2,6 +2,7 @@ import 'reflect-metadata';
 import { checkIdempotency } from 'nestjs-idempotency-keys/testing';
 import { startServer, useServer } from '../../graphql/server.js';
 import { Charge } from '../../support/charge.entity.js';
+import { inLongForm } from '../../support/long-form.js';
 import { problemsOf } from '../checking.js';
 
 const query = `mutation Pay($key: String, $amount: Int!) { charge(idempotencyKey: $key, amount: $amount) { id } }`;
@@ -21,7 +22,7 @@ const check = (t, variables = (key) => ({ key }), options?) =>
   });
 
 export function mutationTests() {
-  describe.each(['Apollo', 'Mercurius'])('on %s', (driver) => {
+  describe.each(['Apollo', ...inLongForm('Mercurius')])('on %s', (driver) => {
     const t = useServer({ driver });
 
     test('a right mutation passes with its key as an argument', async () => {

@@ -16,7 +16,10 @@ export function storeContractTests() {
       'joins the parts of an id with a colon',
       (request, claim) => {
         const { id } = request;
-        return claim({ ...request, id: id && { clientId: 'all', key: `${id.clientId}:${id.key}` } });
+        return claim({
+          ...request,
+          id: id && { clientId: 'all', key: `${id.clientId}:${id.key}` },
+        });
       },
       /look alike/,
     ],

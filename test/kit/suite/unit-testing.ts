@@ -23,7 +23,8 @@ export function unitTestingTests() {
     afterEach(() => module.close());
 
     test('a decorated method runs once under run()', async () => {
-      const pay = () => idempotency.run(address, () => module.get(recipe.CheckoutController).pay(5));
+      const pay = () =>
+        idempotency.run(address, () => module.get(recipe.CheckoutController).pay(5));
       const [first, second] = await Promise.all([pay(), pay()]);
       expect(second).toEqual({ result: first.result, replayed: true });
       expect(module.get(recipe.CheckoutService).receipts).toEqual([5]);

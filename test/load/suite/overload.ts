@@ -3,6 +3,7 @@ import { HttpException, Module } from '@nestjs/common';
 import { IdempotencyModule } from 'nestjs-idempotency-keys';
 import { queryOnce } from '../../../libs/local-postgres/src/index.js';
 import { inOtherTransaction, many, statuses, UNAVAILABLE } from '../../faults/tools.js';
+import { watchNextClaim } from '../../support/claims.js';
 import { createDatabase } from '../../support/database.js';
 import { newKey } from '../../support/http-client.js';
 import { closeApps, oneApp } from '../../support/suite.js';
@@ -141,11 +142,13 @@ export function overloadTests() {
     test('starts no handler for a duplicate that was waiting', async () => {
       const [t, key] = [await oneApp({ route: { waitMs: 30_000 } }), newKey()];
       const owner = await oneApp({ database: t.database });
-      owner.script.handler = () => held.pass().then(() => Promise.reject(new HttpException('', 503)));
+      owner.script.handler = () =>
+        held.pass().then(() => Promise.reject(new HttpException('', 503)));
       const first = owner.post('/run', { key });
       await held.reached;
+      const { answered } = await watchNextClaim(t);
       const duplicate = t.post('/run', { key });
-      await sleep(100);
+      await answered;
       const closed = t.close();
       await until(async () => (await t.post('/run').catch(() => UNAVAILABLE)).status === 503);
       const runs = t.script.runs;

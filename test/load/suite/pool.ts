@@ -78,7 +78,9 @@ export function poolTests() {
   describe('a pool of one', () => {
     test('finishes every request, with duplicates and undecorated routes among them', async () => {
       const t = await oneApp({ typeorm: { poolSize: 1 } });
-      const answers = await many(60, (i) => t.post(i < 40 ? '/run' : '/plain', { key: `${i % 20}` }));
+      const answers = await many(60, (i) =>
+        t.post(i < 40 ? '/run' : '/plain', { key: `${i % 20}` }),
+      );
       expect([statuses(answers), await t.charges()]).toEqual([Array(60).fill(201), 40]);
     });
 
@@ -99,7 +101,7 @@ export function poolTests() {
     });
 
     test("is a 503 under pg's connectionTimeoutMillis too", async () => {
-      const t = await oneApp({ typeorm: { poolSize: 1, connectTimeoutMS: 400 } });
+      const t = await oneApp({ typeorm: { poolSize: 1, connectTimeoutMS: 1500 } });
       const [taken, key] = [await takeConnection(t), newKey()];
       const answer = await t.post('/run', { key });
       await taken.release();

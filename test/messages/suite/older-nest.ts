@@ -11,7 +11,8 @@ export function olderNestTests() {
     (transport) => expect(startWith(transport)).toThrow(/Billing\.handle.*needs Nest 11\.1\.4/),
   );
 
-  test.each([Transport.TCP, Transport.NATS])('one that names the transport %p starts', (transport) =>
-    expect(startWith(transport)).not.toThrow(),
+  test.each([Transport.TCP, Transport.NATS])(
+    'one that names the transport %p starts',
+    (transport) => expect(startWith(transport)).not.toThrow(),
   );
 }

@@ -147,7 +147,8 @@ export function tcpTests() {
   test('a fingerprint function says what a duplicate must match', async () => {
     const fingerprint = (context) => context.switchToRpc().getData().amount;
     const t = await startTcp([replying({ options: { fingerprint } })]);
-    for (const data of [{ sentAt: 1 }, { sentAt: 2 }, { amount: 2 }]) await t.ask({ ...m1, ...data });
+    for (const data of [{ sentAt: 1 }, { sentAt: 2 }, { amount: 2 }])
+      await t.ask({ ...m1, ...data });
     expect(t.types()).toEqual(['executed', 'replayed', 'mismatched']);
   });
 
@@ -175,7 +176,9 @@ export function tcpTests() {
     test.each([Scope.DEFAULT, Scope.REQUEST])(
       'two consumers of one event each run once, and keep their keys for 7 days (scope %d)',
       async (scope) => {
-        const both = ['Billing', 'Audit'].map((name) => consumer({ name, scope, options: { key } }));
+        const both = ['Billing', 'Audit'].map((name) =>
+          consumer({ name, scope, options: { key } }),
+        );
         const t = await startTcp(both);
         for (let i = 0; i < 2; i++) t.client.emit('charge', m1);
         await until(() => t.outcomes.length === 4);

@@ -1,12 +1,12 @@
 import { BadRequestException, UseGuards } from '@nestjs/common';
 import { webhook } from 'nestjs-idempotency-keys';
-import { PLATFORMS } from '../../support/app.js';
+import { ANY_PLATFORM } from '../../support/app.js';
 import { useApp } from '../../support/suite.js';
 
 const eventId = (context) => context.switchToHttp().getRequest().body?.id;
 
 export function webhookTests() {
-  describe.each(PLATFORMS)('a webhook on %s', (platform) => {
+  describe.each(ANY_PLATFORM)('a webhook on %s', (platform) => {
     const signed = (context) => context.switchToHttp().getRequest().headers.signature === 'good';
     const t = useApp({
       platform,
@@ -60,8 +60,11 @@ export function webhookTests() {
     });
   });
 
-  test.each([[{ provider: 'processor' }], [{ eventId }], [{ provider: 'processor', eventId: 'id' }]])(
-    'webhook(%p) names what it needs',
-    (options) => expect(() => webhook(options)).toThrow(/"provider".*"eventId"/),
+  test.each([
+    [{ provider: 'processor' }],
+    [{ eventId }],
+    [{ provider: 'processor', eventId: 'id' }],
+  ])('webhook(%p) names what it needs', (options) =>
+    expect(() => webhook(options)).toThrow(/"provider".*"eventId"/),
   );
 }

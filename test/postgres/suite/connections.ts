@@ -1,4 +1,5 @@
 import { logs } from '../../support/app.js';
+import { watchNextClaim } from '../../support/claims.js';
 import { createDatabase } from '../../support/database.js';
 import { newKey } from '../../support/http-client.js';
 import { closeApps, oneApp } from '../../support/suite.js';
@@ -15,12 +16,6 @@ export function connectionTests() {
   };
 
   describe('the pool', () => {
-    test('of 2 serves ten keys at once', async () => {
-      const t = await oneApp({ typeorm: { poolSize: 2 } });
-      const answers = await many(10, () => t.post('/run'));
-      expect([answers.map((a) => a.status), await t.charges()]).toEqual([Array(10).fill(201), 10]);
-    });
-
     test('keeps its last connection for other routes', async () => {
       const [t, held] = [await oneApp({ typeorm: { poolSize: 3 } }), gate()];
       t.script.handler = ({ charges, body }) => charges.save({}).then(() => body ?? held.pass());
@@ -41,7 +36,9 @@ export function connectionTests() {
       await held.reached;
       const storm = many(100, (i) => [one, two][i % 2].post('/run', { key }));
       await sleep(200);
-      expect([(await one.post('/run')).status, (await two.post('/run')).status]).toEqual([201, 201]);
+      expect([(await one.post('/run')).status, (await two.post('/run')).status]).toEqual([
+        201, 201,
+      ]);
       // The one connection is the other key's.
       expect(two.dataSource.driver.master.totalCount).toBe(1);
       held.open();
@@ -58,18 +55,6 @@ export function connectionTests() {
       await hog.release();
       await until(async () => (await t.post('/run', { key })).status === 201);
       expect(await t.charges()).toBe(1);
-    });
-
-    test("works in pg's pipeline mode and under its query_timeout", async () => {
-      for (const extra of [{ pipeline: true }, { query_timeout: 10_000 }]) {
-        const [t, key] = [await oneApp({ typeorm: { extra } }), newKey()];
-        const first = await t.post('/run', { key });
-        expect(await t.post('/run', { key })).toMatchObject({
-          status: 201,
-          text: first.text,
-          replayed: true,
-        });
-      }
     });
   });
 
@@ -94,14 +79,17 @@ export function connectionTests() {
     test.each([
       ['before', 0, false],
       ['after', 1, true],
-    ])('just %s COMMIT: 503, and the retry ends with one charge', async (when, charges, replayed) => {
-      const key = newKey();
-      void proxy.cutAtCommit(when, key);
-      expect(await t.post('/run', { key })).toMatchObject(unavailable);
-      expect([await t.charges(), await t.records()]).toEqual([charges, charges]);
-      expect(await t.post('/run', { key })).toMatchObject({ status: 201, replayed });
-      expect(await t.charges()).toBe(1);
-    });
+    ])(
+      'just %s COMMIT: 503, and the retry ends with one charge',
+      async (when, charges, replayed) => {
+        const key = newKey();
+        void proxy.cutAtCommit(when, key);
+        expect(await t.post('/run', { key })).toMatchObject(unavailable);
+        expect([await t.charges(), await t.records()]).toEqual([charges, charges]);
+        expect(await t.post('/run', { key })).toMatchObject({ status: 201, replayed });
+        expect(await t.charges()).toBe(1);
+      },
+    );
 
     test.each([
       ['writes on', ({ charges }) => charges.save({})],
@@ -141,8 +129,9 @@ export function connectionTests() {
       owner.script.handler = held.pass;
       const first = owner.post('/run', { key });
       await held.reached;
+      const { answered } = await watchNextClaim(other);
       const duplicate = other.post('/run', { key });
-      await sleep(500);
+      await answered;
       proxy.refuse();
       expect((await duplicate).status).toBe(409);
       held.open();

@@ -42,7 +42,10 @@ export function falseSuccessTests() {
       test('the commit fails', async () => {
         await t.sql(trigger('charges', `RAISE 'unbalanced'`, 'INITIALLY DEFERRED'));
         await expectRefusal('idempotency_transaction_failed');
-        expect([await t.records(), logs.join()]).toEqual([0, expect.stringContaining('unbalanced')]);
+        expect([await t.records(), logs.join()]).toEqual([
+          0,
+          expect.stringContaining('unbalanced'),
+        ]);
       });
 
       test("only the record's insert fails", async () => {

@@ -27,7 +27,9 @@ export function innerTransactionTests() {
     test('parallel transaction() calls take turns, so no update is lost', async () => {
       await t.sql('INSERT INTO charges DEFAULT VALUES');
       await run(({ dataSource }) =>
-        Promise.all([1, 2, 3, 4].map(() => dataSource.transaction((manager) => increment(manager)))),
+        Promise.all(
+          [1, 2, 3, 4].map(() => dataSource.transaction((manager) => increment(manager))),
+        ),
       );
       expect(await amounts()).toEqual([4]);
     });
@@ -120,7 +122,9 @@ export function innerTransactionTests() {
               if (!step.steps) {
                 const amount = next++;
                 await sleep(step.pauseMs);
-                await (step.viaManager ? manager.save(Charge, { amount }) : charges.save({ amount }));
+                await (step.viaManager
+                  ? manager.save(Charge, { amount })
+                  : charges.save({ amount }));
                 return [amount];
               }
               const inner = async (own) => {

@@ -37,42 +37,45 @@ export function isolationTests() {
     ]);
   });
 
-  describe.each(['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'])('at %s', (isolationLevel) => {
-    test('a duplicate whose snapshot is older than the first commit does not run', async () => {
-      const [one, held, key] = [await oneApp({ route: { isolationLevel } }), gate(), newKey()];
-      // Its sessions find this function first, which parks them between their snapshot and their lock.
-      await one.sql(`CREATE SCHEMA slow;
+  describe.each(['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'])(
+    'at %s',
+    (isolationLevel) => {
+      test('a duplicate whose snapshot is older than the first commit does not run', async () => {
+        const [one, held, key] = [await oneApp({ route: { isolationLevel } }), gate(), newKey()];
+        // Its sessions find this function first, which parks them between their snapshot and their lock.
+        await one.sql(`CREATE SCHEMA slow;
         CREATE FUNCTION slow.pg_try_advisory_lock(id bigint) RETURNS boolean LANGUAGE sql AS
           'SELECT pg_advisory_lock(id); SELECT true'`);
-      const name = new URL(one.database.url).pathname.slice(1);
-      await one.sql(`ALTER DATABASE ${name} SET search_path = public, slow, pg_catalog`);
-      const two = await oneApp({
-        route: { isolationLevel },
-        database: one.database,
-        typeorm: { url: one.database.directUrl },
+        const name = new URL(one.database.url).pathname.slice(1);
+        await one.sql(`ALTER DATABASE ${name} SET search_path = public, slow, pg_catalog`);
+        const two = await oneApp({
+          route: { isolationLevel },
+          database: one.database,
+          typeorm: { url: one.database.directUrl },
+        });
+
+        one.script.handler = held.pass;
+        const first = one.post('/run', { key });
+        await held.reached;
+        const second = two.post('/run', { key });
+        await until(() =>
+          one.count(`pg_stat_activity WHERE datname = '${name}' AND wait_event = 'advisory'`),
+        );
+        held.open();
+        await first;
+        expect([(await second).replayed, two.script.runs]).toEqual([true, 0]);
       });
 
-      one.script.handler = held.pass;
-      const first = one.post('/run', { key });
-      await held.reached;
-      const second = two.post('/run', { key });
-      await until(() =>
-        one.count(`pg_stat_activity WHERE datname = '${name}' AND wait_event = 'advisory'`),
-      );
-      held.open();
-      await first;
-      expect([(await second).replayed, two.script.runs]).toEqual([true, 0]);
-    });
-
-    test('an expired key is reused, and then replayed', async () => {
-      const [t, key] = [await oneApp({ route: { isolationLevel } }), newKey()];
-      await t.post('/run', { key });
-      await t.sql('UPDATE idempotency_keys SET expires_at = now()');
-      const answers = [await t.post('/run', { key }), await t.post('/run', { key })];
-      expect([answers.map((answer) => answer.replayed), await t.charges()]).toEqual([
-        [false, true],
-        2,
-      ]);
-    });
-  });
+      test('an expired key is reused, and then replayed', async () => {
+        const [t, key] = [await oneApp({ route: { isolationLevel } }), newKey()];
+        await t.post('/run', { key });
+        await t.sql('UPDATE idempotency_keys SET expires_at = now()');
+        const answers = [await t.post('/run', { key }), await t.post('/run', { key })];
+        expect([answers.map((answer) => answer.replayed), await t.charges()]).toEqual([
+          [false, true],
+          2,
+        ]);
+      });
+    },
+  );
 }

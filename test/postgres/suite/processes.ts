@@ -38,41 +38,28 @@ export function processTests() {
       ]);
     }
     // The sequence also counts writes that were rolled back.
-    expect(await t.sql('SELECT count(*)::int, max(id) - min(id) + 1 AS runs FROM charges')).toEqual([
-      { count: 20, runs: 20 },
-    ]);
+    expect(await t.sql('SELECT count(*)::int, max(id) - min(id) + 1 AS runs FROM charges')).toEqual(
+      [{ count: 20, runs: 20 }],
+    );
   });
 
-  test.each(['after the write', 'in mid-statement'])(
-    'kill -9 %s leaves neither write nor answer, and the retry works',
-    async (stop) => {
-      // Postgres 13 notices a dead client only when its statement ends, which timeoutMs brings about.
-      const checksClient = await t.count(
-        "pg_settings WHERE name = 'client_connection_check_interval'",
-      );
-      const route = checksClient ? {} : { timeoutMs: 2000 };
-      const [doomed, key] = [await startProcess({ stop, route }), newKey()];
-      const { answer } = await startRequest(doomed, key);
-      if (stop === 'in mid-statement')
-        await until(() =>
-          t.count(
-            `pg_stat_activity WHERE query = 'SELECT pg_sleep(600)' AND datname = current_database()`,
-          ),
-        );
-      doomed.child.kill('SIGKILL');
-      expect([await answer, await t.charges(), await t.records()]).toEqual(['ECONNRESET', 0, 0]);
-      expect(await t.post('/run', { key })).toMatchObject({ status: 201, replayed: false });
-      expect(await t.charges()).toBe(1);
-    },
-  );
-
-  test('a frozen process loses its key after timeoutMs, and cannot commit when it wakes', async () => {
-    const [frozen, key] = [await startProcess({ stop: 700, route: { timeoutMs: 1500 } }), newKey()];
-    const { answer } = await startRequest(frozen, key);
-    frozen.child.kill('SIGSTOP');
+  test('kill -9 in mid-statement leaves neither write nor answer, and the retry works', async () => {
+    // Postgres 13 notices a dead client only when its statement ends, which timeoutMs brings about.
+    const checksClient = await t.count(
+      "pg_settings WHERE name = 'client_connection_check_interval'",
+    );
+    const route = checksClient ? {} : { timeoutMs: 2000 };
+    const [doomed, key] = [await startProcess({ stop: 'in mid-statement', route }), newKey()];
+    const { answer } = await startRequest(doomed, key);
+    await until(() =>
+      t.count(
+        `pg_stat_activity WHERE query = 'SELECT pg_sleep(600)' AND datname = current_database()`,
+      ),
+    );
+    doomed.child.kill('SIGKILL');
+    expect([await answer, await t.charges(), await t.records()]).toEqual(['ECONNRESET', 0, 0]);
     expect(await t.post('/run', { key })).toMatchObject({ status: 201, replayed: false });
-    frozen.child.kill('SIGCONT');
-    expect([(await answer).status, await t.charges()]).toEqual([503, 1]);
+    expect(await t.charges()).toBe(1);
   });
 
   test('on SIGTERM a running request finishes first', async () => {

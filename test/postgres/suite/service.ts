@@ -130,8 +130,12 @@ export function serviceTests() {
           t.idempotency.run(one, () => save().then(() => new Date(0))),
         ),
       );
-      expect(results.map(({ result }) => result)).toEqual(Array(10).fill('1970-01-01T00:00:00.000Z'));
-      expect([results.filter(({ replayed }) => !replayed).length, await t.charges()]).toEqual([1, 1]);
+      expect(results.map(({ result }) => result)).toEqual(
+        Array(10).fill('1970-01-01T00:00:00.000Z'),
+      );
+      expect([results.filter(({ replayed }) => !replayed).length, await t.charges()]).toEqual([
+        1, 1,
+      ]);
     });
 
     test.each([[undefined], [null], [0], [false], ['']])('replays %j', async (result) => {
@@ -154,13 +158,18 @@ export function serviceTests() {
     test.each([
       ['a failure', {}, fail, 'on purpose'],
       ['a result that JSON cannot hold', {}, () => 1n, 'BigInt'],
-      ['a result that is too large', { maxResponseBytes: 5 }, () => 'too large', 'maxResponseBytes'],
+      [
+        'a result that is too large',
+        { maxResponseBytes: 5 },
+        () => 'too large',
+        'maxResponseBytes',
+      ],
       ['a timeout', { timeoutMs: 200 }, () => sleep(400), 'timeoutMs'],
     ])('rolls back %s and stores nothing', async (_, limits, then, reason) => {
       const one = request();
-      await expect(t.idempotency.run({ ...one, ...limits }, () => save().then(then))).rejects.toThrow(
-        reason,
-      );
+      await expect(
+        t.idempotency.run({ ...one, ...limits }, () => save().then(then)),
+      ).rejects.toThrow(reason);
       expect([await t.charges(), await t.records()]).toEqual([0, 0]);
       expect((await t.idempotency.run(one, save)).replayed).toBe(false);
     });
@@ -177,36 +186,45 @@ export function serviceTests() {
       await expect(t.idempotency.run(request(bad), save)).rejects.toThrow(reason);
     });
 
-    describe.each(['READ COMMITTED', 'SERIALIZABLE'])('inside a request at %s', (isolationLevel) => {
-      const t = useApp({ route: { isolationLevel }, typeorm: { poolSize: 1 } });
+    describe.each(['READ COMMITTED', 'SERIALIZABLE'])(
+      'inside a request at %s',
+      (isolationLevel) => {
+        const t = useApp({ route: { isolationLevel }, typeorm: { poolSize: 1 } });
 
-      test("shares the request's fate", async () => {
-        const [one, committed] = [request(), []];
-        t.script.handler = async ({ idempotency, charges, run }) => {
-          const work = () => (idempotency.afterCommit(() => committed.push(run)), charges.save({}));
-          const { replayed } = await idempotency.run(one, work);
-          return run === 1 ? refuse() : { replayed };
-        };
-        expect([(await t.post('/run')).status, await t.charges()]).toEqual([400, 0]);
-        expect([(await t.post('/run')).json, (await t.post('/run')).json]).toEqual([
-          { replayed: false },
-          { replayed: true },
-        ]);
-        expect([await t.charges(), committed]).toEqual([1, [2]]);
-      });
+        test("shares the request's fate", async () => {
+          const [one, committed] = [request(), []];
+          t.script.handler = async ({ idempotency, charges, run }) => {
+            const work = () => (
+              idempotency.afterCommit(() => committed.push(run)),
+              charges.save({})
+            );
+            const { replayed } = await idempotency.run(one, work);
+            return run === 1 ? refuse() : { replayed };
+          };
+          expect([(await t.post('/run')).status, await t.charges()]).toEqual([400, 0]);
+          expect([(await t.post('/run')).json, (await t.post('/run')).json]).toEqual([
+            { replayed: false },
+            { replayed: true },
+          ]);
+          expect([await t.charges(), committed]).toEqual([1, [2]]);
+        });
 
-      test('keeps its own fate, and runs once for parallel calls', async () => {
-        const one = request();
-        t.script.handler = async ({ idempotency, charges }) => {
-          await idempotency.run(one, () => charges.save({}).then(fail)).catch(() => {});
-          const calls = [one, one, request()].map((each) =>
-            idempotency.run(each, () => charges.save({})),
-          );
-          return (await Promise.all(calls)).map(({ replayed }) => replayed);
-        };
-        expect([(await t.post('/run')).json, await t.charges()]).toEqual([[false, true, false], 2]);
-      });
-    });
+        test('keeps its own fate, and runs once for parallel calls', async () => {
+          const one = request();
+          t.script.handler = async ({ idempotency, charges }) => {
+            await idempotency.run(one, () => charges.save({}).then(fail)).catch(() => {});
+            const calls = [one, one, request()].map((each) =>
+              idempotency.run(each, () => charges.save({})),
+            );
+            return (await Promise.all(calls)).map(({ replayed }) => replayed);
+          };
+          expect([(await t.post('/run')).json, await t.charges()]).toEqual([
+            [false, true, false],
+            2,
+          ]);
+        });
+      },
+    );
 
     test("inside a request, it holds its key until the request's commit", async () => {
       const [one, held] = [request(), gate()];

@@ -8,6 +8,7 @@ import { logs } from '../../support/app.js';
 import { Charge } from '../../support/charge.entity.js';
 import { createDatabase } from '../../support/database.js';
 import { newKey } from '../../support/http-client.js';
+import { IS_LONG } from '../../support/long-form.js';
 import { closeApps, oneApp } from '../../support/suite.js';
 import { gate, sleep, until } from '../../support/waiting.js';
 
@@ -55,9 +56,9 @@ export function storedDataTests() {
       );
       held.open();
       expect([(await answer).status, await t.charges()]).toEqual([503, 0]);
-      expect(await t.sql(`SELECT convert_from(body, 'UTF8') AS body FROM idempotency_keys`)).toEqual([
-        { body: 'first' },
-      ]);
+      expect(
+        await t.sql(`SELECT convert_from(body, 'UTF8') AS body FROM idempotency_keys`),
+      ).toEqual([{ body: 'first' }]);
     });
 
     test('is created safely when many instances start at once', async () => {
@@ -121,16 +122,17 @@ export function storedDataTests() {
   });
 
   describe('pruning', () => {
-    test('two instances prune 100 000 rows while one expired key is reused: its new record survives', async () => {
+    test('two instances prune many batches while expired keys are reused: their new records survive', async () => {
       const [one, held] = [await oneApp(), gate()];
       const two = await oneApp({ database: one.database });
-      await addExpired(one, 100_000);
+      const rows = IS_LONG ? 100_000 : 20_000;
+      await addExpired(one, rows);
       one.script.handler = ({ body }) => (body ? held.pass() : undefined);
       // One is claimed before its row is pruned and commits after; the others race with the batches.
       const slow = one.post('/run', { key: 'old-1', body: {} });
       await held.reached;
       const pruning = Promise.all([one.idempotency.prune(), two.idempotency.prune()]);
-      const keys = Array.from({ length: 20 }, (_, i) => `old-${(i + 1) * 5000}`);
+      const keys = Array.from({ length: 20 }, (_, i) => `old-${((i + 1) * rows) / 20}`);
       for (const key of keys) expect((await one.post('/run', { key })).status).toBe(201);
       await pruning;
       held.open();
@@ -168,15 +170,19 @@ export function storedDataTests() {
     test('runs on its schedule, keeps live keys, and stops on shutdown', async () => {
       const observer = await oneApp({ options: { prune: false } });
       await observer.post('/run', { key: newKey() });
-      await addExpired(observer, 60_000);
+      await addExpired(observer, 20_000);
+      // Slow batches leave seconds in which to shut down.
+      await observer.sql(`
+        CREATE FUNCTION pause() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.3); RETURN NULL; END';
+        CREATE TRIGGER pause AFTER DELETE ON idempotency_keys EXECUTE FUNCTION pause()`);
       const t = await oneApp({ database: observer.database, options: { prune: '* * * * * *' } });
-      await until(async () => (await observer.records()) < 60_000);
+      await until(async () => (await observer.records()) < 20_000);
       logs.length = 0;
       await t.close();
       const left = await observer.records();
       await sleep(1200);
       expect([left > 1, await observer.records()]).toEqual([true, left]);
-      expect(logs).toEqual([`Pruned ${60_001 - left} expired keys Idempotency`]);
+      expect(logs).toEqual([`Pruned ${20_001 - left} expired keys Idempotency`]);
     });
 
     test("leaves the app's own schedule alone", async () => {

@@ -24,7 +24,8 @@ export function transactionTests() {
     ],
     [
       'a query builder',
-      ({ dataSource }) => dataSource.createQueryBuilder().insert().into(Charge).values({}).execute(),
+      ({ dataSource }) =>
+        dataSource.createQueryBuilder().insert().into(Charge).values({}).execute(),
     ],
     ['dataSource.query()', ({ dataSource }) => dataSource.query(INSERT)],
     [
@@ -127,7 +128,8 @@ export function transactionTests() {
       t.script.handler = (tools) =>
         tools.dataSource.transaction('READ COMMITTED', () => level(tools));
       expect((await t.post('/run')).status).toBe(201);
-      t.script.handler = (tools) => tools.dataSource.transaction('SERIALIZABLE', () => level(tools));
+      t.script.handler = (tools) =>
+        tools.dataSource.transaction('SERIALIZABLE', () => level(tools));
       expect((await t.post('/run')).status).toBe(500);
       expect(logs.join()).toContain("isolationLevel: 'SERIALIZABLE'");
     });

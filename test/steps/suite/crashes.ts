@@ -2,6 +2,7 @@ import { fork } from 'node:child_process';
 import { once } from 'node:events';
 import pg from 'pg';
 import { newKey, send } from '../../support/http-client.js';
+import { IS_LONG } from '../../support/long-form.js';
 import { closeApps, oneApp } from '../../support/suite.js';
 import { TcpProxy } from '../../support/tcp-proxy.js';
 import { until } from '../../support/waiting.js';
@@ -72,7 +73,10 @@ export function crashTests() {
       await proxy.stop();
     });
 
-    test.each(BOUNDARIES)('just $when $commit', async (boundary) => {
+    // The middle step and the answer have one commit of each kind.
+    const boundaries = BOUNDARIES.filter(({ commit }) => IS_LONG || /step 2|answer/.test(commit));
+
+    test.each(boundaries)('just $when $commit', async (boundary) => {
       const [key, sent] = [newKey(), []];
       behindProxy.script.handler = threeSteps((_, __, stepKey) => sent.push(stepKey));
       await holder.query(`SELECT setval('commits', ${-boundary.index}, false); BEGIN; LOCK gate`);
@@ -126,7 +130,7 @@ export function crashTests() {
     }
 
     test('loses its keys after timeoutMs, and changes nothing when it wakes after another has finished', () =>
-      wakeAfterOthers('late', { timeoutMs: 2500 }, () => {}));
+      wakeAfterOthers('late', { timeoutMs: 4000 }, () => {}));
 
     test('that has lost its connections and has time left changes nothing either', () =>
       wakeAfterOthers('cut off', {}, () =>

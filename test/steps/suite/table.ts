@@ -22,7 +22,12 @@ export function tableTests() {
     const url = new URL(database.directUrl);
     const role = (url.username = `app_${url.pathname.slice(1)}`);
     const migrate = async (...migrations) => {
-      const options = { type: 'postgres', url: database.url, entities: [Charge], synchronize: true };
+      const options = {
+        type: 'postgres',
+        url: database.url,
+        entities: [Charge],
+        synchronize: true,
+      };
       const admin = await new DataSource({ ...options, migrations }).initialize();
       await admin.runMigrations().finally(() => admin.destroy());
     };
@@ -70,7 +75,9 @@ export function tableTests() {
     await admin.runMigrations();
     expect(await columnsIn('My App')).toEqual(await columnsIn('public'));
     await admin.undoLastMigration().finally(() => admin.destroy());
-    expect([(await columnsIn('My App')).length, (await columnsIn('public')).length]).toEqual([0, 11]);
+    expect([(await columnsIn('My App')).length, (await columnsIn('public')).length]).toEqual([
+      0, 11,
+    ]);
   });
 
   test('a route with no steps never touches the table', async () => {
