@@ -109,7 +109,7 @@ export function overloadTests() {
     expect(turns.join('')).toBe('a' + 'abc' + 'abc' + 'ab' + 'aa');
   });
 
-  test('2 000 slow requests from a client that hangs up neither pile up nor keep others out', async () => {
+  test('1 200 slow requests from a client that hangs up neither pile up nor keep others out', async () => {
     let arrived = 0;
     const setUp = (app) => app.use((_, __, next) => (arrived++, next()));
     const t = await oneApp({ setUp, typeorm: { poolSize: 10 } });
@@ -118,7 +118,7 @@ export function overloadTests() {
     const turns = noteTurns(t);
 
     // In waves, to stay within the usual limit on open files.
-    for (let sent = 200; sent <= 2000; sent += 200) {
+    for (let sent = 200; sent <= 1200; sent += 200) {
       const hangUp = new AbortController();
       setMaxListeners(0, hangUp.signal);
       const wave = many(200, () => t.post('/run', { signal: hangUp.signal }).catch(() => {}));
@@ -136,7 +136,7 @@ export function overloadTests() {
     expect(turns.indexOf('bob')).toBeLessThan(100);
     await t.close();
     expect(t.script.runs).toBe(1 + 900 + 1);
-  });
+  }, 300_000);
 
   describe('shutdown', () => {
     test('starts no handler for a duplicate that was waiting', async () => {

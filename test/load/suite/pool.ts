@@ -101,7 +101,8 @@ export function poolTests() {
     });
 
     test("is a 503 under pg's connectionTimeoutMillis too", async () => {
-      const t = await oneApp({ typeorm: { poolSize: 1, connectTimeoutMS: 1500 } });
+      // After 500 ms the request would borrow the lock connection.
+      const t = await oneApp({ typeorm: { poolSize: 1, connectTimeoutMS: 400 } });
       const [taken, key] = [await takeConnection(t), newKey()];
       const answer = await t.post('/run', { key });
       await taken.release();
