@@ -1,6 +1,8 @@
 import { Processor, WorkerHost } from '@nestjs/bullmq';
-import { Idempotent, jobKey } from 'nestjs-idempotency-keys';
-import { startApp } from '../../support/app.js';
+import { NestFactory } from '@nestjs/core';
+import { Idempotent, IdempotencyModule, jobKey } from 'nestjs-idempotency-keys';
+import { MemoryStore } from 'nestjs-idempotency-keys/testing';
+import { moduleOf } from '../../support/app.js';
 
 export function jobTests() {
   describe('a BullMQ processor', () => {
@@ -17,7 +19,14 @@ export function jobTests() {
     }
 
     test.each([OnMethod, OnClass])('with the decorator stops the app: %p', async (provider) => {
-      await expect(startApp({ providers: [provider] })).rejects.toThrow('run(jobKey(job), work)');
+      // No data source, which would go on connecting after the start has failed.
+      const imports = [IdempotencyModule.forRoot({ store: new MemoryStore() })];
+      const root = moduleOf({ imports, providers: [provider] });
+      const start = NestFactory.createApplicationContext(root, {
+        logger: false,
+        abortOnError: false,
+      });
+      await expect(start).rejects.toThrow('run(jobKey(job), work)');
     });
 
     test("jobKey() refuses a job's data in place of the job", () => {
