@@ -158,6 +158,18 @@ export function passingFaultTests() {
       expect([(await t.post('/run')).status, await t.charges()]).toEqual([500, 0]);
     });
 
+    test.each([
+      ['has no prototype', Object.create(null)],
+      ['is JSON that shadows toString', { toString: 1 }],
+      [
+        'has such JSON in its members',
+        { message: { toString: 1 }, severity: 1, code: { toString: 1 } },
+      ],
+    ])('an error whose cause %s is an ordinary 500', async (_, cause) => {
+      t.script.handler = () => Promise.reject(new Error('No', { cause }));
+      await expectStored(500);
+    });
+
     test("another service's error is not taken for the database's by its code", async () => {
       t.script.handler = () => Promise.reject(Object.assign(new Error('No'), { code: '53100' }));
       await expectStored(500);

@@ -78,10 +78,15 @@ export class IdempotencyException extends HttpException {
   }
 }
 
+/** Takes anything that an app may throw, or give as a cause. */
 export function messageOf(error: unknown): string {
   // A refused connection is an AggregateError that has only a code.
   const { message, code } = Object(error) as { message?: string; code?: string };
-  return message || code || String(error);
+  try {
+    return String(message || code || error);
+  } catch {
+    return 'an object that has no text';
+  }
 }
 
 export function unavailable(what: string, cause: unknown): IdempotencyException {

@@ -44,7 +44,7 @@ export function isDriverTimeout(error: unknown): boolean {
 export function isPassing(error: unknown): boolean {
   for (const cause of causesOf(error)) {
     if (isRetryable(cause) || isDriverTimeout(cause) || cause.severity === 'FATAL') return true;
-    if (cause.severity && PASSING.test(cause.code ?? '')) return true;
+    if (cause.severity && typeof cause.code === 'string' && PASSING.test(cause.code)) return true;
   }
   return false;
 }
