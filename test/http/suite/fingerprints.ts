@@ -7,6 +7,7 @@ import { Body, Controller, Post, UploadedFiles, UseInterceptors } from '@nestjs/
 import * as express from '@nestjs/platform-express';
 import * as fastify from '@nestjs/platform-fastify';
 import { Idempotent } from 'nestjs-idempotency-keys';
+import { catchError, of } from 'rxjs';
 import { multipart, newKey } from '../../support/http-client.js';
 import { useApp } from '../../support/suite.js';
 
@@ -20,6 +21,13 @@ export function fingerprintTests(base) {
     const folder = mkdtempSync(join(tmpdir(), 'uploads-'));
     afterAll(() => rmSync(folder, { recursive: true }));
     const mutating = { transform: (body) => Object.assign(body, { at: Math.random() }) };
+    const enveloping = {
+      intercept(context, next) {
+        const response = context.switchToHttp().getResponse();
+        const envelop = (error) => (response.status(error.getStatus()), of({ failed: true }));
+        return next.handle().pipe(catchError(envelop));
+      },
+    };
 
     @Controller()
     class Uploads {
@@ -36,6 +44,11 @@ export function fingerprintTests(base) {
       disk(@UploadedFiles() files) {
         return this.memory(files);
       }
+
+      @Post('small')
+      @Idempotent()
+      @UseInterceptors(enveloping, AnyFilesInterceptor({ limits: { fileSize: 5 } }))
+      small() {}
 
       @Post('mutating')
       @Idempotent()
@@ -180,6 +193,14 @@ export function fingerprintTests(base) {
       expect(await t.openTransactions()).toBe(0);
       slow.end(body.subarray(-10));
       expect((await slowAnswer).headers['idempotent-replayed']).toBe('true');
+    });
+
+    test("an interceptor's own answer to a refused upload is sent, and not stored", async () => {
+      const [key, signal] = [newKey(), AbortSignal.timeout(10_000)];
+      const upload = async (x) =>
+        t.post('/small', { key, signal, ...(await multipart({}, { x })) });
+      expect(await upload('too large')).toMatchObject({ status: 413, json: { failed: true } });
+      expect(await upload('fits')).toMatchObject({ status: 201, replayed: false });
     });
 
     test('a body that no parser has read is refused with 415', async () => {

@@ -131,8 +131,9 @@ export class ProtectedRequest implements Job, EdgeListener {
   }
 
   async answerTo(error: unknown): Promise<Answer> {
-    const isUnderWay = this.hasLeft || (this.chain === 'threw' && error === this.error);
-    if (!isUnderWay) this.fail(error);
+    // An interceptor may have answered an upload before its claim, with or without an error.
+    const isAnswered = error === this.error && (this.chain === 'threw' || !!this.held);
+    if (!this.hasLeft && !isAnswered) this.fail(error);
     return (await this.ending.promise).answer!;
   }
 
