@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import { createRequire } from 'node:module';
 import { ForbiddenException } from '@nestjs/common';
+import { Exclude } from 'class-transformer';
 import { DataSource } from 'typeorm';
 import { Charge } from '../support/charge.entity.js';
 import { oneApp } from '../support/suite.js';
@@ -38,6 +39,15 @@ const LIBRARIES = {
   },
 };
 const { t, library, within, save } = await LIBRARIES[process.argv[2]]();
+
+// The other package that the library loads by its path, which each build does in its own way.
+assert.match(import.meta.resolve('nestjs-idempotency-keys'), new RegExp(`/${process.argv[3]}/`));
+class Card {
+  brand = 'visa';
+  @Exclude() number = '4242';
+}
+const { result } = await t.idempotency.run({ consumer: 'cards', key: 1 }, () => new Card());
+assert.deepEqual(result, { brand: 'visa' });
 
 const decline = () => Promise.reject(new ForbiddenException());
 const rows = async () =>

@@ -1,14 +1,22 @@
 import { execFile } from 'node:child_process';
 import { promisify } from 'node:util';
 
-test.each(['typeorm-transactional', '@nestjs-cls/transactional'])(
-  '%s keeps the meaning of its propagations and hooks',
-  async (library) => {
+test.each([
+  ['typeorm-transactional', 'esm', []],
+  ['typeorm-transactional', 'cjs', ['--import', './build/test/support/as-commonjs.js']],
+  ['@nestjs-cls/transactional', 'esm', []],
+])(
+  '%s keeps the meaning of its propagations and hooks, in the %s build',
+  async (library, build, flags) => {
     const program = 'build/test/existing/propagation.process.js';
-    const { stdout } = await promisify(execFile)(process.execPath, [program, library], {
-      env: process.env,
-      timeout: 50_000,
-    });
+    const { stdout } = await promisify(execFile)(
+      process.execPath,
+      [...flags, program, library, build],
+      {
+        env: process.env,
+        timeout: 50_000,
+      },
+    );
     expect(stdout).toBe('kept\n');
   },
 );

@@ -110,6 +110,8 @@ describe('an app with the Redis store alone', () => {
       '@nestjs/microservices',
       '@nestjs/graphql',
       'graphql',
+      'class-transformer',
+      'typeorm-transactional',
     ];
     const installed = await installedPackages(folder);
     expect(optional.filter((name) => installed.includes(name))).toEqual(['ioredis']);

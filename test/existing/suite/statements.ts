@@ -50,6 +50,14 @@ export function statementTests() {
       expect(charges).toEqual(['paid', 'welcome']);
     });
 
+    test('a value that the driver cannot send', async () => {
+      const { result } = await sameAfter(async ({ dataSource, charges }) => [
+        await dataSource.query('SELECT $1::json', [{ big: 1n }]).catch(causeOf),
+        await charges.save({}),
+      ]);
+      expect(result).toMatchObject([expect.stringContaining('BigInt'), { id: 1 }]);
+    });
+
     test('a read, and a text of several statements', async () => {
       const { result, charges } = await sameAfter(async ({ dataSource, charges }) => [
         await dataSource.query('SELECT $1::uuid', ['no uuid']).catch(causeOf),
