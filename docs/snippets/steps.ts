@@ -1,6 +1,6 @@
 import { Body, Controller, HttpException, Injectable, Post } from '@nestjs/common';
 import { Cron } from '@nestjs/schedule';
-import { IdempotencyService, Idempotent } from 'nestjs-idempotency-keys';
+import { IdempotencyService, Idempotent, type UnfinishedOperation } from 'nestjs-idempotency-keys';
 import type { Repository } from 'typeorm';
 
 interface Order {
@@ -64,14 +64,19 @@ export class Reconciler {
 
   @Cron('0 * * * *')
   async settle(): Promise<void> {
-    for (const operation of await this.idempotency.unfinished({ olderThanMs: 3_600_000 })) {
-      const { route, expiresAt, steps } = operation;
-      if (route !== 'CheckoutController.checkout' || expiresAt > new Date()) continue;
-      const order = steps[0].result as Order | undefined;
-      const charge = steps[1] && (await processor.findCharge(steps[1].key));
-      const status = charge && !charge.declined ? 'paid' : 'declined';
-      if (order) await orders.update(order.id, { status });
-      await this.idempotency.forget(operation);
-    }
+    let after: UnfinishedOperation | undefined;
+    do {
+      const page = await this.idempotency.unfinished({ olderThanMs: 3_600_000, after });
+      for (const operation of page) {
+        const { route, expiresAt, steps } = operation;
+        if (route !== 'CheckoutController.checkout' || expiresAt > new Date()) continue;
+        const order = steps[0].result as Order | undefined;
+        const charge = steps[1] && (await processor.findCharge(steps[1].key));
+        const status = charge && !charge.declined ? 'paid' : 'declined';
+        if (order) await orders.update(order.id, { status });
+        await this.idempotency.forget(operation);
+      }
+      after = page.at(-1);
+    } while (after);
   }
 }

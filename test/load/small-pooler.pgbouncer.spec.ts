@@ -2,6 +2,7 @@ import { many, statuses } from '../faults/tools.js';
 import { newKey } from '../support/http-client.js';
 import { startPgBouncer } from '../support/pgbouncer.js';
 import { closeApps, oneApp } from '../support/suite.js';
+import { trigger } from '../support/trigger.js';
 import { gate, sleep, until } from '../support/waiting.js';
 
 let pooler;
@@ -53,6 +54,16 @@ test('a request that commits or fails on the only server connection leaves other
   held.open();
   expect(statuses([...others, duplicate, await waiting])).toEqual([201, 500, 409, 201]);
   expect(await direct.charges()).toBe(2);
+});
+
+test('a record that is refused only at its commit leaves no lock on a server connection', async () => {
+  const { direct, fleet } = await startFleet(1, 2);
+  const [[t], key] = [fleet, newKey()];
+  await direct.sql(trigger('idempotency_keys', `RAISE 'No'`, 'INITIALLY DEFERRED'));
+  t.script.handler = () => 'done';
+  expect((await t.post('/run', { key })).status).toBe(500);
+  await direct.sql('DROP FUNCTION on_insert CASCADE');
+  expect((await direct.post('/run', { key })).status).toBe(201);
 });
 
 test('a request leaves none of its modes on the server connection that it shared', async () => {

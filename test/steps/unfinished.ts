@@ -40,9 +40,30 @@ export function unfinished(t) {
     expect(await keys({ olderThanMs: 600_000 })).toEqual([]);
   });
 
-  test.each([{ olderThanMs: -1 }, { olderThanMs: '5' }, { limit: 0 }, { olderThan: 5 }])(
-    'unfinished() refuses %j',
-    (query) => expect(t.idempotency.unfinished(query)).rejects.toThrow(`"${Object.keys(query)}"`),
+  test('unfinished() goes on after an entry, even a forgotten one or one of the same instant', async () => {
+    t.script.handler = stepsNamed(['a'], { fails: true });
+    const clients = ['bob', 'alice', 'consumer:a'];
+    await Promise.all(
+      clients.flatMap((client) => ['y', 'X', 'z'].map((key) => t.post('/run', { client, key }))),
+    );
+    const sameInstant = `UPDATE idempotency_steps SET started_at = '2020-01-01 00:00:00.0015Z'`;
+    if (await t.count(`pg_tables WHERE tablename = 'idempotency_steps'`)) await t.sql(sameInstant);
+    const [all, paged] = [await t.idempotency.unfinished(), []];
+    for (let page = 0; page < 6; page++) {
+      paged.push(...(await t.idempotency.unfinished({ limit: 2, after: paged.at(-1) })));
+      if (page % 2) await t.idempotency.forget(paged.at(-1));
+    }
+    expect([all.length, paged]).toEqual([9, all]);
+  });
+
+  test.each([
+    { olderThanMs: -1 },
+    { olderThanMs: '5' },
+    { limit: 0 },
+    { olderThan: 5 },
+    { after: 5 },
+  ])('unfinished() refuses %j', (query) =>
+    expect(t.idempotency.unfinished(query)).rejects.toThrow(`"${Object.keys(query)}"`),
   );
 
   test('an entry is an address, also for a client whose id looks like a consumer', async () => {

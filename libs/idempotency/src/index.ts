@@ -36,7 +36,7 @@ export type {
   NewRecord,
   RecordId,
   StoredRecord,
-  UnfinishedQuery,
+  UnfinishedPage,
 } from './core/store.js';
 export type { EncryptionOptions } from './core/sealing.js';
-export type { UnfinishedOperation, UnfinishedStep } from './core/unfinished.js';
+export type { UnfinishedOperation, UnfinishedQuery, UnfinishedStep } from './core/unfinished.js';

@@ -1,9 +1,11 @@
 import { setMaxListeners } from 'node:events';
-import { HttpException, Module } from '@nestjs/common';
+import { HttpException, Module, UseInterceptors } from '@nestjs/common';
 import { IdempotencyModule } from 'nestjs-idempotency-keys';
+import { timeout } from 'rxjs';
 import { queryOnce } from '../../../libs/local-postgres/src/index.js';
 import { inOtherTransaction, many, statuses, UNAVAILABLE } from '../../faults/tools.js';
 import { watchNextClaim } from '../../support/claims.js';
+import { logs } from '../../support/app.js';
 import { createDatabase } from '../../support/database.js';
 import { newKey } from '../../support/http-client.js';
 import { closeApps, oneApp } from '../../support/suite.js';
@@ -51,6 +53,17 @@ export function overloadTests() {
         answers.push(await t.post('/run', { key, body: { fails } }));
       }
       expect(statuses(answers)).toEqual([201, 201, 422, 500, 500, 201]);
+    });
+
+    test('counts a key for as long as a handler that was given up on keeps it locked', async () => {
+      const impatient = { intercept: (_, next) => next.handle().pipe(timeout(50)) };
+      const decorators = [UseInterceptors(impatient)];
+      const t = await oneApp({ options: { maxInFlight: 2 }, decorators });
+      t.script.handler = held.pass;
+      for (let sent = 0; sent < 4; sent++) await t.post('/run');
+      expect([t.script.runs, await t.locks()]).toEqual([2, 2]);
+      held.open();
+      await until(async () => (await t.post('/run')).status === 201);
     });
 
     test('counts a key once, however many duplicates wait for it', async () => {
@@ -169,6 +182,16 @@ export function overloadTests() {
       expect([await answer, t.script.runs]).toMatchObject([UNAVAILABLE, 0]);
       await closed;
       await until(async () => (await observer.locks()) === 0);
+    });
+
+    test('may be asked for twice, as by a signal handler beside enableShutdownHooks()', async () => {
+      const t = await oneApp();
+      await t.post('/run');
+      await t.close();
+      // Nest 12 logs a hook's failure, and does not reject.
+      logs.length = 0;
+      await t.app.close();
+      expect(logs).toEqual([]);
     });
 
     test('closes every connection that the instance opened', async () => {

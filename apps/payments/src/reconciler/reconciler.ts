@@ -49,9 +49,11 @@ export class Reconciler implements OnApplicationBootstrap, OnModuleDestroy {
 
   /** Resolved operations stay listed until they expire, and must not hide the newer ones. */
   async allUnfinished(olderThanMs: number): Promise<UnfinishedOperation[]> {
-    for (let limit = 100; ; limit *= 10) {
-      const operations = await this.idempotency.unfinished({ olderThanMs, limit });
-      if (operations.length < limit) return operations;
+    const all: UnfinishedOperation[] = [];
+    for (;;) {
+      const page = await this.idempotency.unfinished({ olderThanMs, after: all.at(-1) });
+      if (page.length === 0) return all;
+      all.push(...page);
     }
   }
 

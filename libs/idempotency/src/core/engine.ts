@@ -15,6 +15,7 @@ export class Engine {
   private readonly stopper = new AbortController();
   readonly stopping: AbortSignal = this.stopper.signal;
   private opening?: Promise<IdempotencyStore>;
+  private draining?: Promise<void>;
 
   constructor(
     private readonly openStore: () => Promise<IdempotencyStore>,
@@ -39,7 +40,11 @@ export class Engine {
   }
 
   /** Turns new work away and waits for the rest, so that TypeORM closes an idle pool. */
-  async drain(): Promise<void> {
+  drain(): Promise<void> {
+    return (this.draining ??= this.stop());
+  }
+
+  private async stop(): Promise<void> {
     this.stopper.abort();
     await this.activity.idle();
     await (await this.opening)?.close?.();

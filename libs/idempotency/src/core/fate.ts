@@ -15,7 +15,7 @@ export interface Ending {
   error?: unknown;
 }
 
-export type Fate =
+type Fate =
   /** Keep the writes and store the answer. */
   | 'commit'
   /** Undo the writes and store the answer. */

@@ -4,7 +4,7 @@ import { execute, type Job } from './execute.js';
 import type { Execution } from './execution.js';
 import type { Ending } from './fate.js';
 
-export interface ValueJob extends Pick<Job, 'origin' | 'limits' | 'identify'> {
+interface ValueJob extends Pick<Job, 'origin' | 'limits' | 'identify'> {
   /** Resolves to the bytes to store. */
   work(execution: Execution): Promise<Buffer>;
 }

@@ -82,11 +82,11 @@ export interface StepLog {
   finish(operation: Operation, position: number, result: Buffer): Promise<void>;
 }
 
-export interface UnfinishedQuery {
-  /** Leaves out operations that began or finished a step more recently. Default: 0. */
-  olderThanMs?: number;
-  /** Default: 100. */
-  limit?: number;
+/** Operations are ordered by the millisecond in which they began, then by client, then by key. */
+export interface UnfinishedPage {
+  olderThanMs: number;
+  limit: number;
+  after?: RecordId & { startedAt: Date };
 }
 
 export interface ClaimRequest {
@@ -115,6 +115,8 @@ export interface Claim {
   release(): Promise<void>;
   /** The work may still be running: frees the key only if it can undo the effects. Never rejects. */
   abandon(): Promise<void>;
+  /** Set if the claim has ended but its key stays locked for running work. Resolves when it is free. */
+  readonly lingering?: Promise<void>;
   /** Absent where the store keeps no steps. */
   readonly steps?: StepLog;
 }
@@ -135,7 +137,7 @@ export interface IdempotencyStore {
   /** Removes expired records and counts them. Omitted by stores that expire keys themselves. */
   prune?(stop: AbortSignal): Promise<number>;
   /** The operations that have begun steps and stored no answer, and are not running. Oldest first. */
-  unfinished?(query: Required<UnfinishedQuery>): Promise<StoredOperation[]>;
+  unfinished?(page: UnfinishedPage): Promise<StoredOperation[]>;
   /** Called at shutdown, after the last claim has ended. */
   close?(): Promise<void>;
 }

@@ -97,7 +97,9 @@ export class Tenure {
     const { waitingRoom, inFlight, activity } = this.execution.engine;
     clearTimeout(this.timer);
     waitingRoom.leave(this.request);
-    if (this.isCounted) inFlight.leave(this.request.id?.clientId);
+    const leave = (): void => void (this.isCounted && inFlight.leave(this.request.id?.clientId));
+    if (this.claim.lingering) void this.claim.lingering.then(leave);
+    else leave();
     // A turn of the event loop later, the answer has left and the callbacks have started.
     setImmediate(() => activity.end());
   }

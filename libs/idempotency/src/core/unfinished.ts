@@ -29,6 +29,15 @@ export type UnfinishedOperation = (
   expiresAt: Date;
 };
 
+export interface UnfinishedQuery {
+  /** Leaves out operations that began or finished a step more recently. Default: 0. */
+  olderThanMs?: number;
+  /** Default: 100. */
+  limit?: number;
+  /** The last entry of the previous page. It may have been finished or forgotten since. */
+  after?: UnfinishedOperation;
+}
+
 export function describeOperation(operation: StoredOperation, vault: Vault): UnfinishedOperation {
   const { id, operationId, route, expiresAt } = operation;
   const steps = operation.steps.map(({ result, ...step }, position) => ({

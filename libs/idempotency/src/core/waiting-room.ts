@@ -17,7 +17,7 @@ interface Turn {
   left?: Deferred<void>;
 }
 
-export interface Admission {
+interface Admission {
   result: ClaimResult;
   waitedMs: number;
 }

@@ -1,5 +1,5 @@
 /** Wrapped, because JSON would turn an undefined member of a list into null. */
-export interface StoredReply {
+interface StoredReply {
   value?: unknown;
 }
 

@@ -7,8 +7,12 @@ import { type ClientId, clientScope, consumerScope, type Key, keyText } from '..
 import { fromJson, toJson } from '../core/json.js';
 import { logger } from '../core/log.js';
 import { runOnce } from '../core/run-once.js';
-import type { FoundKey, RecordId, UnfinishedQuery } from '../core/store.js';
-import { describeOperation, type UnfinishedOperation } from '../core/unfinished.js';
+import type { FoundKey, RecordId } from '../core/store.js';
+import {
+  describeOperation,
+  type UnfinishedOperation,
+  type UnfinishedQuery,
+} from '../core/unfinished.js';
 import { validated } from '../core/validated.js';
 import {
   type IdempotencyModuleOptions,
@@ -141,8 +145,9 @@ export class IdempotencyService {
   /** The operations that have begun steps, have stored no answer and are not running. Oldest first. */
   async unfinished(query: UnfinishedQuery = {}): Promise<UnfinishedOperation[]> {
     const given = validated('IdempotencyService.unfinished()', query, UNFINISHED_RULES);
-    const store = await this.engine.store();
-    const operations = (await store.unfinished?.({ olderThanMs: 0, limit: 100, ...given })) ?? [];
+    const after = given.after && { ...recordId(given.after), startedAt: given.after.startedAt };
+    const page = { olderThanMs: 0, limit: 100, ...given, after };
+    const operations = (await (await this.engine.store()).unfinished?.(page)) ?? [];
     return operations.map((operation) => describeOperation(operation, this.engine.vault));
   }
 

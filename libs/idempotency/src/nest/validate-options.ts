@@ -1,7 +1,9 @@
+import { isDate } from 'node:util/types';
 import { validateCronExpression } from 'cron';
 import { DAY_MS } from '../core/limits.js';
 import { isScopeName, MAX_ID_LENGTH } from '../core/identity.js';
-import { ISOLATION_LEVELS, type UnfinishedQuery } from '../core/store.js';
+import { ISOLATION_LEVELS } from '../core/store.js';
+import type { UnfinishedQuery } from '../core/unfinished.js';
 import { integer, type Rule, type Rules, validated } from '../core/validated.js';
 import type {
   IdempotencyModuleOptions,
@@ -40,6 +42,10 @@ export const STEP_RULES = { recover: A_FUNCTION };
 export const UNFINISHED_RULES: Rules<UnfinishedQuery> = {
   olderThanMs: integer(0, 36_500 * DAY_MS),
   limit: integer(1, 10_000),
+  after: [
+    'an entry of an earlier list',
+    (value) => isDate((Object(value) as { startedAt?: unknown }).startedAt),
+  ],
 };
 
 const SHARED_RULES: Rules<SharedOptions> = {

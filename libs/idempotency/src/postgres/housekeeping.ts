@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../core/async.js';
-import type { FoundKey, RecordId, StoredOperation, UnfinishedQuery } from '../core/store.js';
+import type { FoundKey, RecordId, StoredOperation, UnfinishedPage } from '../core/store.js';
 import { readWhole } from './key-table.js';
 import { keyLock } from './lock-id.js';
 import { HELD_LOCKS } from './lock-statements.js';
@@ -61,15 +61,17 @@ export class Housekeeping {
     return removed;
   }
 
-  async unfinished({ olderThanMs, limit }: Required<UnfinishedQuery>): Promise<StoredOperation[]> {
+  async unfinished(page: UnfinishedPage): Promise<StoredOperation[]> {
     const { pool, locks } = this.server;
     const steps = await this.tables.requireSteps();
     await locks.flush();
     const running = locksIn((await pool.sendAlone(HELD_LOCKS))[0]);
-    const [listed] = await pool.sendAlone(steps.list(olderThanMs, limit + running.size));
+    const [listed] = await pool.sendAlone(
+      steps.list({ ...page, limit: page.limit + running.size }),
+    );
     return readOperations(listed)
       .filter(({ id }) => !running.has(keyLock(id)))
-      .slice(0, limit);
+      .slice(0, page.limit);
   }
 
   async prune(stop: AbortSignal): Promise<number> {

@@ -8,7 +8,7 @@ import {
 } from './sql-effects.js';
 
 /** Runs a statement of ours on the request's connection, and gives its rows as text. */
-export interface TextSession {
+interface TextSession {
   query(text: string, values?: string[]): Promise<(string | null)[][]>;
 }
 

@@ -5,13 +5,11 @@ import { type Claimed, type Claiming, ClaimQueue, type Hold } from './claim-queu
 import { type KeyTable, readLookups } from './key-table.js';
 import type { Lease } from './lease.js';
 import { BatchError, LockConnection, type LockOwner } from './lock-connection.js';
-import { tryKeys, unlockKeys } from './lock-statements.js';
+import { CHECK_DEFERRED, tryKeys, unlockKeys } from './lock-statements.js';
 import type { Reply, Statement } from './packet.js';
 import type { PgPool } from './pg.js';
 import type { Lender, Pool } from './pool.js';
 import type { Survey } from './survey.js';
-
-export type { Hold };
 
 const MAX_BATCH = 100;
 
@@ -79,6 +77,7 @@ export class LockSession implements LockOwner, Lender {
 
   /** Commits the statements under the key's lock. Resolves to nothing, unsent, if that is gone. */
   send(hold: Hold, statements: Statement[]): Promise<Reply[] | undefined> {
+    if (this.isPooled) statements = [...statements, CHECK_DEFERRED];
     const task = { ...deferred<Reply[] | undefined>(), hold, statements };
     this.tasks.push(task);
     this.schedule();

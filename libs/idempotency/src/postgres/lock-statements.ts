@@ -51,6 +51,9 @@ export function unlockAllBut(locks: string[]): Statement {
   ];
 }
 
+/** A `COMMIT` that fails ends the lock connection's chain, and a pooler would keep its locks. */
+export const CHECK_DEFERRED: Statement = ['SET CONSTRAINTS ALL IMMEDIATE'];
+
 export const HELD_LOCKS: Statement = [
   `SELECT DISTINCT ${LOCK_ID}::text FROM pg_locks WHERE ${ADVISORY}
      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`,

@@ -105,11 +105,7 @@ export class NestedRun implements Effects, Placed {
   }
 
   onEnd(callback: (committed: boolean) => void): void {
-    const current = Place.current(this.workspace.shared);
-    this.workspace.onEnd(
-      (current?.workspace === this.workspace ? current : this.place).frame,
-      callback,
-    );
+    this.workspace.onEnd(Place.frameIn(this.workspace) ?? this.place.frame, callback);
   }
 
   outside<T>(work: () => T | Promise<T>): Promise<T> {

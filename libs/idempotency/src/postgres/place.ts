@@ -19,6 +19,12 @@ export class Place {
     });
     return place && place.workspace.stack.homeOf(place.frame) !== 'pool' ? place : undefined;
   }
+
+  /** The calling code's frame, if that code belongs to this workspace. */
+  static frameIn(workspace: Workspace): Frame | undefined {
+    const current = Place.current(workspace.shared);
+    return current?.workspace === workspace ? current.frame : undefined;
+  }
 }
 
 export interface Placed {

@@ -12,7 +12,7 @@ const STILL_STARVED_AFTER_MS = 10;
 
 const HOUSEKEEPING_PATIENCE_MS = 30_000;
 
-export interface Wish {
+interface Wish {
   clientId: string | undefined;
   isolationLevel: IsolationLevel;
   patienceMs: number;

@@ -1,19 +1,20 @@
 import { ignore, within } from '../core/async.js';
 import type { Claim, NewRecord, RecordId } from '../core/store.js';
+import type { Hold } from './claim-queue.js';
 import { SMALL_BYTES } from './key-table.js';
-import type { Hold } from './lock-session.js';
 import type { Statement } from './packet.js';
 import type { RequestEffects } from './request-effects.js';
 import { type Found, RequestSteps } from './request-steps.js';
 import type { Tables } from './tables.js';
 
-export interface Won extends Found {
+interface Won extends Found {
   hold: Hold;
 }
 
 /** A key that the lock connection holds, and the transactions that run under it. */
 export class RequestClaim implements Claim {
   readonly steps?: RequestSteps;
+  lingering?: Promise<void>;
   private readonly deadline: number;
 
   constructor(
@@ -70,7 +71,7 @@ export class RequestClaim implements Claim {
   private async unlockAfter(work: Promise<unknown> | undefined): Promise<void> {
     const remainingMs = this.deadline - performance.now();
     if (!work || remainingMs < 1) return this.unlock();
-    void within(remainingMs, work.catch(ignore)).then(() => this.unlock());
+    this.lingering = within(remainingMs, work.catch(ignore)).then(() => this.unlock());
   }
 
   private recording(id: RecordId, record: NewRecord): Statement[] {

@@ -101,11 +101,7 @@ export class RequestEffects implements Effects, Placed {
   }
 
   onEnd(callback: (committed: boolean) => void): void {
-    const current = Place.current(this.workspace.shared);
-    this.workspace.onEnd(
-      current?.workspace === this.workspace ? current.frame : this.place.frame,
-      callback,
-    );
+    this.workspace.onEnd(this.caller(), callback);
   }
 
   outside<T>(work: () => T | Promise<T>): Promise<T> {
@@ -151,7 +147,6 @@ export class RequestEffects implements Effects, Placed {
   }
 
   private caller(): Frame {
-    const current = Place.current(this.workspace.shared);
-    return current?.workspace === this.workspace ? current.frame : this.place.frame;
+    return Place.frameIn(this.workspace) ?? this.place.frame;
   }
 }

@@ -142,8 +142,8 @@ export class RequestSteps implements StepLog {
   }
 
   private caller(): Frame {
-    const current = Place.current(this.workspace.shared);
-    if (current?.workspace === this.workspace) return current.frame;
+    const frame = Place.frameIn(this.workspace);
+    if (frame) return frame;
     throw new Error('step() cannot be called in outsideTransaction() or afterCommit().');
   }
 }

@@ -1,5 +1,5 @@
 import { idText } from '../core/identity.js';
-import type { Operation, RecordId, StoredOperation } from '../core/store.js';
+import type { Operation, RecordId, StoredOperation, UnfinishedPage } from '../core/store.js';
 import { epochMs, intervalOf, isMarker, THIS_KEY } from './key-table.js';
 import type { Reply, Statement } from './packet.js';
 import { prepared } from './prepared.js';
@@ -10,6 +10,9 @@ const COLUMNS =
 const STEP = `client_id, key, operation_id::text, route, encode(fingerprint, 'hex'),
   ${epochMs('expires_at')}, name, ${epochMs('started_at')}, ${epochMs('finished_at')},
   encode(result, 'base64')`;
+
+/** Cut to what a `Date` holds, so that a listed entry marks its own place. */
+const BEGAN_MS = 'floor(extract(epoch FROM min(started_at) FILTER (WHERE position = 0)) * 1000)';
 
 /** Every statement on the steps table. Its rows count only while their key has a marker. */
 export class StepTable {
@@ -34,16 +37,18 @@ export class StepTable {
     ];
   }
 
-  list(olderThanMs: number, limit: number): Statement {
+  list({ olderThanMs, limit, after }: UnfinishedPage): Statement {
     return [
       `SELECT ${STEP} FROM ${this.table} JOIN (
-         SELECT client_id, key, min(started_at) AS began FROM ${this.table} AS step
+         SELECT client_id, key, ${BEGAN_MS} AS began FROM ${this.table} AS step
          WHERE ${this.hasMarker} GROUP BY client_id, key
          HAVING max(coalesce(finished_at, started_at)) <= statement_timestamp() - $1::interval
-         ORDER BY began LIMIT $2) AS oldest USING (client_id, key)
+           AND (${BEGAN_MS}, client_id, key) > ($3::bigint, $4, $5)
+         ORDER BY began, client_id, key LIMIT $2) AS oldest USING (client_id, key)
        ORDER BY began, client_id, key, position`,
       intervalOf(olderThanMs),
       String(limit),
+      ...(after ? [String(+after.startedAt), after.clientId, after.key] : ['0', '', '']),
     ];
   }
 

@@ -1,10 +1,11 @@
 import { ignore } from '../core/async.js';
 import { unavailable } from '../core/exception.js';
 import type { IsolationLevel } from '../core/store.js';
+import type { Hold } from './claim-queue.js';
 import { FENCE, sqlState, STATEMENT_IS_GONE } from './faults.js';
 import { type Lease, ROLLBACK_PATIENCE_MS } from './lease.js';
-import type { Hold, LockSession } from './lock-session.js';
-import { SERVER_TIMEOUT_MARGIN_MS } from './lock-statements.js';
+import type { LockSession } from './lock-session.js';
+import { CHECK_DEFERRED, SERVER_TIMEOUT_MARGIN_MS } from './lock-statements.js';
 import type { AppQuery, Packet, Reply, Statement } from './packet.js';
 import type { Pool } from './pool.js';
 import { rolledBack } from './stragglers.js';
@@ -120,8 +121,7 @@ export class Transaction {
     if (!this.lease && isSmall && hold && (await server.locks.send(hold, statements))) return;
     await this.connect();
     const lease = this.lease!;
-    // A COMMIT that fails would end the lock connection's chain.
-    const checks: Statement[] = lease.isLoan ? [['SET CONSTRAINTS ALL IMMEDIATE']] : [];
+    const checks = lease.isLoan ? [CHECK_DEFERRED] : [];
     try {
       const last = [...checks, server.survey.beforeCommit, ...statements, lease.ending('COMMIT')];
       if ((await this.send(last)).at(-1)!.command !== 'COMMIT') throw rolledBack('The commit');
@@ -224,19 +224,21 @@ export class Transaction {
   }
 
   private ended(): void {
-    this.isOpen = false;
-    this.owed = [];
-    if (this.hold) this.hold.isCovered = false;
-    if (!this.hasSessionState) this.detach()?.release();
+    if (this.hasSessionState) this.forgetTransaction();
+    else this.detach()?.release();
   }
 
   private detach(): Lease | undefined {
     const { lease } = this;
     if (lease && this.hasSessionState) lease.closeBecause ??= new Error('The session was changed');
     this.lease = undefined;
+    this.forgetTransaction();
+    return lease;
+  }
+
+  private forgetTransaction(): void {
     this.isOpen = false;
     this.owed = [];
     if (this.hold) this.hold.isCovered = false;
-    return lease;
   }
 }

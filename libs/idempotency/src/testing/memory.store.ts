@@ -9,7 +9,7 @@ import type {
   RecordId,
   StepLog,
   StoredOperation,
-  UnfinishedQuery,
+  UnfinishedPage,
 } from '../core/store.js';
 
 interface Entry {
@@ -21,6 +21,9 @@ interface Entry {
 
 const done = (): Promise<void> => Promise.resolve();
 const NO_KEY: Claim = { commit: done, commitFailure: done, release: done, abandon: done };
+
+const rank = (startedAt: Date, id: RecordId): string => startedAt.toISOString() + idText(id);
+const rankOf = ({ steps, id }: StoredOperation): string => rank(steps[0].startedAt, id);
 
 /** For tests with no database. It rolls nothing back, and its keys live and die with the process. */
 export class MemoryStore implements IdempotencyStore {
@@ -48,13 +51,14 @@ export class MemoryStore implements IdempotencyStore {
     return Promise.resolve(own.filter(({ id }) => this.remove(id)).length);
   }
 
-  unfinished({ olderThanMs, limit }: Required<UnfinishedQuery>): Promise<StoredOperation[]> {
+  unfinished({ olderThanMs, limit, after }: UnfinishedPage): Promise<StoredOperation[]> {
     const isOld = ({ steps }: StoredOperation): boolean =>
       steps.every((step) => +(step.finishedAt ?? step.startedAt) <= Date.now() - olderThanMs);
     const operations = [...this.entries.values()]
       .flatMap(({ found, operation }) => (found.state === 'unfinished' ? operation! : []))
       .filter(isOld)
-      .sort((a, b) => +a.steps[0].startedAt - +b.steps[0].startedAt);
+      .filter((operation) => !after || rankOf(operation) > rank(after.startedAt, after))
+      .sort((a, b) => (rankOf(a) < rankOf(b) ? -1 : 1));
     return Promise.resolve(operations.slice(0, limit));
   }
 

@@ -36,7 +36,7 @@ export interface Race {
 }
 
 /** What all the trials of one app share. */
-export interface Rig {
+interface Rig {
   engine: Engine;
   loopback: Loopback;
   hooks: ClaimHooks;

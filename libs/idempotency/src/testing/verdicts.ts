@@ -2,7 +2,7 @@ import type { Reply } from './loopback.js';
 import type { Trial } from './trial.js';
 
 /** What one undisturbed request does. */
-export interface Baseline {
+interface Baseline {
   status: number;
   effects: number;
   steps: string[];
@@ -11,7 +11,7 @@ export interface Baseline {
 }
 
 /** What broke, if anything did. */
-export type Problem = string | undefined;
+type Problem = string | undefined;
 
 export type Check = (trial: Trial, baseline: Baseline) => Promise<Problem | { skipped: string }>;
 
