@@ -49,6 +49,7 @@ const project = (displayName, included, excluded = []) => ({
 
 export default {
   testTimeout: 60_000,
+  testSequencer: '<rootDir>/test/support/sequencer.js',
   // The tests often wait for a server, so no core is kept free. More would use up its connections.
   maxWorkers: Math.min(availableParallelism() + 1, 4),
   projects: [
