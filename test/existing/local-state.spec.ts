@@ -1,6 +1,6 @@
 import { jest } from '@jest/globals';
 import { ForbiddenException } from '@nestjs/common';
-import { LocalState } from '../../libs/idempotency/src/postgres/local-state.js';
+import { LocalState } from '../../libs/idempotency/src/postgres/safety-nets/session-state.js';
 import { logs } from '../support/app.js';
 import { useApp } from '../support/suite.js';
 import { sleep, until } from '../support/waiting.js';

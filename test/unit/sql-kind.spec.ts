@@ -1,4 +1,4 @@
-import { sqlKind } from '../../libs/idempotency/src/postgres/sql-kind.js';
+import { sqlKind } from '../../libs/idempotency/src/postgres/safety-nets/sql-kind.js';
 
 test.each([
   ['SELECT "c"."id" FROM "charges" "c" WHERE (("c"."id" IN ($1)))', 'read'],

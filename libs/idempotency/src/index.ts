@@ -20,7 +20,7 @@ export type {
 export {
   CreateIdempotencyKeys1798675200000,
   CreateIdempotencySteps1798761600000,
-} from './postgres/migration.js';
+} from './postgres/tables/migration.js';
 export { webhook } from './http/webhook.js';
 export { jobKey } from './messaging/job-key.js';
 export type { ClientId, Key } from './core/identity.js';

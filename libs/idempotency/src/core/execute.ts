@@ -8,7 +8,7 @@ import { type Origin, type OutcomeType, refusalType } from './outcome.js';
 import { leaveScopes } from './scope.js';
 import { Steps } from './steps.js';
 import type { Answer, RecordId } from './store.js';
-import { claimKey, type Tenure } from './tenure.js';
+import { claimKey, type Tenure } from './timed-claim.js';
 
 export interface Identity {
   /** Absent for a request without a key: it runs, and nothing is stored. */

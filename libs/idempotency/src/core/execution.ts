@@ -1,5 +1,5 @@
 import { HttpException } from '@nestjs/common';
-import type { Effects } from './effects.js';
+import type { Effects } from './unit-of-work.js';
 import type { Engine } from './engine.js';
 import { IdempotencyException, isRetryable, unavailable } from './exception.js';
 import { derivedKey } from './identity.js';

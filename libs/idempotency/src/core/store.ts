@@ -1,4 +1,4 @@
-import type { Effects, Terms } from './effects.js';
+import type { Effects, Terms } from './unit-of-work.js';
 
 export const ISOLATION_LEVELS = [
   'READ UNCOMMITTED',

@@ -1,13 +1,13 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../core/async.js';
 import type { FoundKey, RecordId, StoredOperation, UnfinishedPage } from '../core/store.js';
-import { readWhole } from './key-table.js';
-import { keyLock } from './lock-id.js';
-import { HELD_LOCKS } from './lock-statements.js';
-import type { Reply } from './packet.js';
-import { readOperations } from './step-table.js';
-import type { Tables } from './tables.js';
-import type { Server } from './transaction.js';
+import { readWhole } from './tables/key-table.js';
+import { keyLock } from './locks/lock-id.js';
+import { HELD_LOCKS } from './locks/lock-statements.js';
+import type { Reply } from './connection/pipeline.js';
+import { readOperations } from './tables/step-table.js';
+import type { Tables } from './tables/tables.js';
+import type { Server } from './transaction/lazy-transaction.js';
 
 /** Small enough that a request reusing one of the rows waits only milliseconds. */
 const BATCH_SIZE = 1_000;

@@ -1,6 +1,6 @@
 import type { DataSource, EntitySubscriberInterface, ReplicationMode } from 'typeorm';
-import { Place } from '../postgres/place.js';
-import type { Shared } from '../postgres/workspace.js';
+import { Place } from '../postgres/transaction/transaction-context.js';
+import type { Shared } from '../postgres/transaction/request-transaction.js';
 import { scopeInnerTransactions } from './inner-transactions.js';
 import { cannotJoin, joiningRunnerClass, type PostgresRunner, READER } from './joining-runner.js';
 

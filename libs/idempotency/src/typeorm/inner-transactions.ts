@@ -1,7 +1,7 @@
 import type { DataSource, EntityManager, QueryRunner } from 'typeorm';
 import { enterScope } from '../core/scope.js';
-import { Place } from '../postgres/place.js';
-import type { Shared } from '../postgres/workspace.js';
+import { Place } from '../postgres/transaction/transaction-context.js';
+import type { Shared } from '../postgres/transaction/request-transaction.js';
 
 type Method = (this: EntityManager, ...args: unknown[]) => Promise<unknown>;
 

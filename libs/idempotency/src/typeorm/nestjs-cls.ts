@@ -1,6 +1,6 @@
 import type { DataSource } from 'typeorm';
-import { runOutside } from '../postgres/outside.js';
-import type { Shared } from '../postgres/workspace.js';
+import { runOutside } from '../postgres/transaction/outside.js';
+import type { Shared } from '../postgres/transaction/request-transaction.js';
 
 /** The public face of the class of that name in `@nestjs-cls/transactional`. */
 interface TransactionHost {

@@ -1,6 +1,6 @@
 import type { DataSource } from 'typeorm';
 import type { IsolationLevel } from '../core/store.js';
-import type { Connection, PgPool } from '../postgres/pg.js';
+import type { Connection, PgPool } from '../postgres/connection/pg.js';
 import { PostgresStore } from '../postgres/postgres.store.js';
 import { joinRequests } from './data-source-join.js';
 import { joinNestjsCls } from './nestjs-cls.js';

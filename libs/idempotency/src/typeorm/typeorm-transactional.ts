@@ -3,9 +3,9 @@ import type { EventEmitter } from 'node:events';
 import type { DataSource } from 'typeorm';
 import { contained, logError } from '../core/log.js';
 import { leaveScopes } from '../core/scope.js';
-import { runOutside } from '../postgres/outside.js';
-import { Place } from '../postgres/place.js';
-import type { Shared } from '../postgres/workspace.js';
+import { runOutside } from '../postgres/transaction/outside.js';
+import { Place } from '../postgres/transaction/transaction-context.js';
+import type { Shared } from '../postgres/transaction/request-transaction.js';
 
 // The library has no extension point, but its files call each other through their exports.
 interface Common {

@@ -1,0 +1,93 @@
+import { ignore, within } from '../../core/async.js';
+import type { Claim, NewRecord, RecordId } from '../../core/store.js';
+import type { Hold } from '../locks/claim-queue.js';
+import { SMALL_BYTES } from '../tables/key-table.js';
+import type { Statement } from '../connection/pipeline.js';
+import type { RequestEffects } from './request-unit-of-work.js';
+import { type Found, RequestSteps } from './request-steps.js';
+import type { Tables } from '../tables/tables.js';
+
+interface Won extends Found {
+  hold: Hold;
+}
+
+/** A key that the lock connection holds, and the transactions that run under it. */
+export class RequestClaim implements Claim {
+  readonly steps?: RequestSteps;
+  lingering?: Promise<void>;
+  private readonly deadline: number;
+
+  constructor(
+    private readonly effects: RequestEffects,
+    private readonly tables: Tables,
+    private readonly won: Won,
+  ) {
+    const id = won.hold.key?.id;
+    this.steps = id && new RequestSteps(effects.workspace, tables, id, won);
+    this.deadline = performance.now() + won.hold.timeoutMs;
+    effects.workspace.transaction.hold = won.hold;
+  }
+
+  async commit(record: NewRecord): Promise<void> {
+    const { effects } = this;
+    const stepTable = this.steps?.table;
+    const { shared, transaction } = effects.workspace;
+    const { hold } = this.won;
+    const id = hold.key?.id;
+    const statements = id ? this.recording(id, record) : [];
+    // At SERIALIZABLE, the predicate locks of a DELETE would make other operations fail.
+    const deletesLater = transaction.terms.isolationLevel === 'SERIALIZABLE' && stepTable;
+    if (stepTable && !deletesLater) statements.push(stepTable.delete(id!));
+    try {
+      await effects.finish(statements, record.answer.body.length <= SMALL_BYTES);
+      if (deletesLater) await shared.locks.send(hold, [stepTable.delete(id!)]).catch(ignore);
+    } catch (error) {
+      await this.unlock();
+      throw error;
+    }
+    shared.locks.release(hold);
+  }
+
+  commitFailure(record: NewRecord): Promise<void> {
+    this.effects.undo();
+    return this.commit(record);
+  }
+
+  async release(): Promise<void> {
+    this.effects.undo();
+    await this.effects.finish([], true).catch(ignore);
+    await this.unlockAfter(this.steps?.working);
+  }
+
+  async abandon(): Promise<void> {
+    const { workspace, attempts } = this.effects;
+    await workspace.end('aborted');
+    await this.unlockAfter(
+      workspace.stack.runningAttempts > 0 ? attempts.idle() : this.steps?.working,
+    );
+  }
+
+  /** Work that is still running can write nothing more, but may be calling another system. */
+  private async unlockAfter(work: Promise<unknown> | undefined): Promise<void> {
+    const remainingMs = this.deadline - performance.now();
+    if (!work || remainingMs < 1) return this.unlock();
+    this.lingering = within(remainingMs, work.catch(ignore)).then(() => this.unlock());
+  }
+
+  private recording(id: RecordId, record: NewRecord): Statement[] {
+    const { keys } = this.tables;
+    const { ttlMs, isExpired } = this.won;
+    const write = this.steps?.table
+      ? keys.replaceMarker(id, record, ttlMs)
+      : keys.insert(id, record, ttlMs);
+    const fence = this.steps?.fence(record.answer.status < 400) ?? [];
+    return isExpired ? [keys.deleteExpired(id), ...fence, write] : [...fence, write];
+  }
+
+  /** Awaited, so that a retry on another instance finds the key free. */
+  private unlock(): Promise<void> {
+    const { locks } = this.effects.workspace.shared;
+    locks.release(this.won.hold);
+    return locks.flush();
+  }
+}

@@ -1,0 +1,149 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import { enterScope } from '../../core/scope.js';
+import type { NewRecord, Operation, RecordId, StepLog, StoredOperation } from '../../core/store.js';
+import { refusalOf } from '../errors.js';
+import type { Frame } from '../transaction/frame.js';
+import { SMALL_BYTES } from '../tables/key-table.js';
+import type { Statement } from '../connection/pipeline.js';
+import { Place } from '../transaction/transaction-context.js';
+import type { StepTable } from '../tables/step-table.js';
+import { rolledBack } from '../transaction/stragglers.js';
+import type { Tables } from '../tables/tables.js';
+import type { Workspace } from '../transaction/request-transaction.js';
+
+/** Row locks take a transaction id too. */
+const HAS_WRITTEN: Statement = ['SELECT (pg_current_xact_id_if_assigned() IS NOT NULL)::text'];
+
+/** What a claim has learned of its key. */
+export interface Found {
+  ttlMs: number;
+  /** An expired record is in the way. */
+  isExpired: boolean;
+  begun?: StoredOperation;
+}
+
+/** The commits that a request makes before its last: the start and the end of each step. */
+export class RequestSteps implements StepLog {
+  readonly begun?: StoredOperation;
+  /** Set once the key may have a marker. */
+  table?: StepTable;
+  /** The running step's work, which can outlive a handler that has stopped waiting for it. */
+  working?: Promise<unknown>;
+  /** The furthest step that this owner knows of. */
+  private last?: { operation: Operation; position: number; isFinished: boolean };
+
+  constructor(
+    private readonly workspace: Workspace,
+    private readonly tables: Tables,
+    private readonly id: RecordId,
+    private readonly found: Found,
+  ) {
+    const begun = (this.begun = found.begun);
+    if (!begun) return;
+    this.table = tables.steps;
+    const position = begun.steps.length - 1;
+    this.last = { operation: begun, position, isFinished: !!begun.steps[position].finishedAt };
+  }
+
+  async prepare(): Promise<void> {
+    const { workspace } = this;
+    const { stack, transaction } = workspace;
+    const caller = this.caller();
+    // A write that the handler did not await has yet to begin.
+    await nextTurn();
+    if (stack.homeOf(caller) === 'rolled back') throw rolledBack("The request's transaction");
+    if (stack.above().some(({ kind }) => kind !== 'root' && kind !== 'attempt')) {
+      throw new Error(
+        'step() cannot be called inside or beside an inner transaction, since a step commits by ' +
+          'itself. Open the transaction inside the step.',
+      );
+    }
+    await workspace.prepare(caller, false);
+    if (transaction.hasBegun && stack.above().some(({ hasWritten }) => hasWritten)) {
+      const [{ rows }] = await transaction.inQueue(() => transaction.send([HAS_WRITTEN]));
+      if (rows[0][0] === 'true') {
+        throw new Error(
+          'A write or a row lock was made before step(), and every retry would repeat it. ' +
+            'Move it into a step of its own, or after the last step.',
+        );
+      }
+    }
+    if (transaction.isConnected) await this.commit([], true);
+  }
+
+  async start(
+    operation: Operation,
+    position: number,
+    name: string,
+    refusal: NewRecord,
+  ): Promise<void> {
+    const { id, tables } = this;
+    const table = (this.table ??= await tables.requireSteps());
+    const statements = [table.start(id, operation, position, name, this.found.ttlMs)];
+    if (position === 0) {
+      // An older release's forget() leaves steps behind.
+      statements.unshift(tables.keys.insertMarker(id, refusal), table.delete(id));
+      if (this.found.isExpired) statements.unshift(tables.keys.deleteExpired(id));
+    }
+    await this.commit(statements, true);
+    this.last = { operation, position, isFinished: false };
+  }
+
+  async run<T>(work: () => Promise<T>): Promise<T> {
+    const { workspace } = this;
+    const frame = await workspace.open(this.caller(), 'step');
+    if (!frame) throw rolledBack("The request's transaction");
+    try {
+      const result = await (this.working = enterScope(new Place(workspace, frame), work));
+      frame.announce(true);
+      workspace.stack.resume(workspace.stack.pop(frame, 'released'));
+      return result;
+    } catch (error) {
+      await workspace.undo(frame);
+      throw error;
+    } finally {
+      this.working = undefined;
+    }
+  }
+
+  async finish(operation: Operation, position: number, result: Buffer): Promise<void> {
+    const { workspace } = this;
+    const frame = this.caller();
+    await workspace.waitForWaker();
+    await workspace.prepare(frame, false);
+    if (frame.state !== 'open') throw rolledBack('The step');
+    const statement = this.table!.finish(this.id, operation, position, result);
+    await this.commit([statement], result.length <= SMALL_BYTES);
+    this.last = { operation, position, isFinished: true };
+  }
+
+  /**
+   * Goes with the answer, and fails if another owner has got further while this one's lock was
+   * lost: it makes the write that would have come next. A success has no step left to come.
+   */
+  fence(isSuccess: boolean): Statement[] {
+    const { id, table, last } = this;
+    if (!table || !last) return [];
+    const { operation, position, isFinished } = last;
+    if (!isFinished) return [table.finish(id, operation, position, Buffer.alloc(0))];
+    return isSuccess ? [] : [table.start(id, operation, position + 1, '', 0)];
+  }
+
+  private async commit(statements: Statement[], isSmall: boolean): Promise<void> {
+    const { workspace } = this;
+    try {
+      await workspace.commit(statements, isSmall);
+    } catch (cause) {
+      const error = refusalOf('The commit of a step is not certain', cause);
+      if (error.retryable) workspace.transaction.lose(error);
+      throw error;
+    }
+    for (const frame of workspace.stack.above()) frame.markCommitted();
+  }
+
+  private caller(): Frame {
+    const frame = Place.frameIn(this.workspace);
+    if (frame) return frame;
+    throw new Error('step() cannot be called in outsideTransaction() or afterCommit().');
+  }
+}

@@ -1,0 +1,172 @@
+import { Activity, ignore, LATE, within } from '../../core/async.js';
+import { FairQueue } from '../../core/fair-queue.js';
+import type { IsolationLevel } from '../../core/store.js';
+import { Lease } from './connection.js';
+import type { Reply, Statement } from './pipeline.js';
+import type { Database } from './pg.js';
+import { allowPreparing } from './prepared.js';
+
+/** With no connection for this long, and none of ours to come back, a request borrows one. */
+const STARVED_AFTER_MS = 500;
+const STILL_STARVED_AFTER_MS = 10;
+
+const HOUSEKEEPING_PATIENCE_MS = 30_000;
+
+interface Wish {
+  clientId: string | undefined;
+  isolationLevel: IsolationLevel;
+  patienceMs: number;
+  /** Its request holds a connection already, so it may take the one that is kept free. */
+  isSecond: boolean;
+}
+
+export interface Lender {
+  /** Whether connections go through a pooler, where `BEGIN` can wait for a server. */
+  readonly isPooled: boolean;
+  lend(): Promise<Lease | undefined>;
+}
+
+/** Leases connections of the app's own pool. One is left to other routes, and clients take turns. */
+export class Pool {
+  readonly size: number;
+  private readonly leases = new Activity();
+  private readonly waiting = new FairQueue<() => boolean>();
+  private freePermits: number;
+  private working = 0;
+  private isStarved = false;
+
+  constructor(private readonly database: Database) {
+    this.size = database.pool.options.max;
+    this.freePermits = Math.max(1, this.size - 1);
+  }
+
+  get isCrowded(): boolean {
+    return !this.waiting.isEmpty;
+  }
+
+  /** For a request's transaction. */
+  async lease(wish: Wish, lender: Lender): Promise<Lease> {
+    const connectTimeoutMs = this.database.pool.options.connectionTimeoutMillis || Infinity;
+    const patienceMs = Math.min(wish.patienceMs, connectTimeoutMs);
+    const deadline = performance.now() + patienceMs;
+    const returnPermit = wish.isSecond ? ignore : () => this.returnPermit();
+    if (!wish.isSecond && this.freePermits > 0) this.freePermits--;
+    else if (!wish.isSecond) await this.waitForPermit(wish.clientId, patienceMs);
+    try {
+      const lease = await this.connectOrBorrow(wish, lender, deadline);
+      if (!lender.isPooled) allowPreparing(lease.client);
+      this.working++;
+      lease.onReturn = () => {
+        this.working--;
+        returnPermit();
+      };
+      return lease;
+    } catch (error) {
+      returnPermit();
+      throw error;
+    }
+  }
+
+  /** Statements of ours on the primary, in a transaction of their own. */
+  async sendAlone(...statements: Statement[]): Promise<Reply[]> {
+    const connecting = this.connect();
+    const lease = await within(HOUSEKEEPING_PATIENCE_MS, connecting);
+    if (lease === LATE) {
+      connecting.then((late) => late.release(), ignore);
+      throw noConnection();
+    }
+    try {
+      const all: Statement[] = [
+        ['BEGIN ISOLATION LEVEL READ COMMITTED'],
+        ...statements,
+        ['COMMIT'],
+      ];
+      const replies = await lease.sendWithin(HOUSEKEEPING_PATIENCE_MS, all);
+      lease.release();
+      return replies.slice(1, -1);
+    } catch (error) {
+      await lease.rollBack();
+      throw error;
+    }
+  }
+
+  async connect(): Promise<Lease> {
+    const [client, release] = await this.database.connect();
+    this.leases.begin();
+    return new Lease(client, (closeBecause) => {
+      release(closeBecause);
+      this.leases.end();
+    });
+  }
+
+  idle(): Promise<void> {
+    return this.leases.idle();
+  }
+
+  /**
+   * Lock connections can pin all of a pooler's servers, and guards can hold all of the pool while
+   * they wait for their own handlers. No connection would ever come free.
+   */
+  private async connectOrBorrow(wish: Wish, lender: Lender, deadline: number): Promise<Lease> {
+    const connecting = lender.isPooled ? this.connectAndBegin(wish) : this.connect();
+    // A commit that fails ends the chain, and the pooler would hand our locks to its next client.
+    const mayBorrow = !lender.isPooled || wish.isolationLevel !== 'SERIALIZABLE';
+    let own: Lease | undefined;
+    try {
+      for (;;) {
+        const remainingMs = deadline - performance.now();
+        const pauseMs = this.isStarved ? STILL_STARVED_AFTER_MS : STARVED_AFTER_MS;
+        const lease = await within(Math.max(0, Math.min(pauseMs, remainingMs)), connecting);
+        if (lease !== LATE) {
+          this.isStarved = false;
+          return (own = lease);
+        }
+        if (remainingMs <= pauseMs) throw noConnection();
+        if (this.working > 0 || !mayBorrow) continue;
+        this.isStarved = true;
+        this.working++;
+        const loan = await lender.lend().finally(() => this.working--);
+        if (loan) return loan;
+      }
+    } finally {
+      if (!own)
+        connecting.then((late) => (late.hasBegun ? late.rollBack() : late.release()), ignore);
+    }
+  }
+
+  private async connectAndBegin({ isolationLevel, patienceMs }: Wish): Promise<Lease> {
+    const lease = await this.connect();
+    try {
+      await lease.sendWithin(patienceMs, [[`BEGIN ISOLATION LEVEL ${isolationLevel}`]]);
+    } catch (error) {
+      lease.destroy(error as Error);
+      throw error;
+    }
+    lease.hasBegun = true;
+    return lease;
+  }
+
+  private waitForPermit(clientId: string | undefined, ms: number): Promise<void> {
+    return new Promise((resolve, reject) => {
+      let isWaiting = true;
+      const timer = setTimeout(() => {
+        isWaiting = false;
+        reject(noConnection());
+      }, ms);
+      this.waiting.push(clientId, () => {
+        clearTimeout(timer);
+        resolve();
+        return isWaiting;
+      });
+    });
+  }
+
+  private returnPermit(): void {
+    while (!this.waiting.isEmpty) if (this.waiting.shift()!()) return;
+    this.freePermits++;
+  }
+}
+
+function noConnection(): Error {
+  return new Error('No database connection became free in time');
+}

@@ -1,0 +1,70 @@
+import { type Deferred, deferred } from '../../core/async.js';
+import { FairQueue } from '../../core/fair-queue.js';
+import type { RecordId } from '../../core/store.js';
+import { isPassing } from '../errors.js';
+import type { Lookup } from '../tables/key-table.js';
+
+/** The right to run one key. A request without a key has one too, which locks nothing. */
+export interface Hold {
+  readonly key?: { id: RecordId; lock: string };
+  readonly timeoutMs: number;
+  /** The session under which the key was last locked. */
+  token?: string;
+  /** The request's own transaction holds the lock too. */
+  isCovered: boolean;
+  isReleased: boolean;
+}
+
+export interface Claimed {
+  /** The key is locked, and must be released. */
+  isWon: boolean;
+  found: Lookup;
+}
+
+export interface Claiming extends Deferred<Claimed> {
+  hold: Hold;
+  /** It was in a batch whose connection broke. */
+  isRetry?: boolean;
+}
+
+/** The claims that wait for a batch, and what becomes of them when their batch fails. */
+export class ClaimQueue {
+  private readonly claims = new FairQueue<Claiming>();
+  /** Each goes in a batch of its own, so that one bad id fails no other. */
+  private readonly suspects: Claiming[] = [];
+
+  get isEmpty(): boolean {
+    return this.suspects.length === 0 && this.claims.isEmpty;
+  }
+
+  add(hold: Hold): Promise<Claimed> {
+    const claiming = { ...deferred<Claimed>(), hold };
+    this.push(claiming);
+    return claiming.promise;
+  }
+
+  push(claiming: Claiming): void {
+    this.claims.push(claiming.hold.key?.id.clientId, claiming);
+  }
+
+  take(max: number): Claiming[] {
+    const batch = this.suspects.splice(0, 1);
+    if (batch.length > 0) return batch;
+    while (batch.length < max && !this.claims.isEmpty) batch.push(this.claims.shift()!);
+    return batch;
+  }
+
+  /** The server refused a statement that all of them share. */
+  blame(batch: Claiming[], cause: unknown): void {
+    if (batch.length > 1 && !isPassing(cause)) this.suspects.push(...batch);
+    else for (const { reject } of batch) reject(cause);
+  }
+
+  /** A claim on a broken connection has left nothing, so it gets one new connection. */
+  retryOnce(batch: Claiming[], error: unknown): void {
+    for (const claiming of batch) {
+      if (claiming.isRetry) claiming.reject(error);
+      else this.push({ ...claiming, isRetry: true });
+    }
+  }
+}

@@ -1,0 +1,278 @@
+import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
+import { type Deferred, deferred, ignore } from '../../core/async.js';
+import { leaveScopes } from '../../core/scope.js';
+import { type Claimed, type Claiming, ClaimQueue, type Hold } from './claim-queue.js';
+import { type KeyTable, readLookups } from '../tables/key-table.js';
+import type { Lease } from '../connection/connection.js';
+import { BatchError, LockConnection, type LockOwner } from './lock-connection.js';
+import { CHECK_DEFERRED, tryKeys, unlockKeys } from './lock-statements.js';
+import type { Reply, Statement } from '../connection/pipeline.js';
+import type { PgPool } from '../connection/pg.js';
+import type { Lender, Pool } from '../connection/pool.js';
+import type { Survey } from '../connection/server-info.js';
+
+const MAX_BATCH = 100;
+
+/** How long an unlock that nobody waits for may wait for a batch to ride in. */
+const LINGER_MS = 10;
+
+/** While requests queue for the pool, new keys would only join them, so batches may as well grow. */
+const GATHER_MS = 3;
+
+/** How often a key whose lock was lost is tried again. */
+const REGAIN_MS = 250;
+
+/** While the pooler is starved, turns of this length without new keys alternate with turns with them. */
+const TURN_MS = 1_000;
+
+interface Task extends Deferred<Reply[] | undefined> {
+  statements: Statement[];
+  hold: Hold;
+}
+
+/**
+ * Locks and looks up all the keys of an instance on one connection. Each round trip carries every
+ * waiting unlock, then every try-lock, then their lookups, then the small writes.
+ */
+export class LockSession implements LockOwner, Lender {
+  readonly isPooled: boolean;
+  private readonly connection: LockConnection;
+  private readonly held = new Map<string, Hold>();
+  private readonly claims = new ClaimQueue();
+  private readonly tasks: Task[] = [];
+  private readonly loans: Deferred<Lease | undefined>[] = [];
+  private unlocks: string[] = [];
+  private flushed?: Deferred<void>;
+  private linger?: NodeJS.Timeout;
+  private running?: Promise<void>;
+  private yieldsUntil = -Infinity;
+  private isClosed = false;
+
+  constructor(
+    appPool: PgPool,
+    server: Survey,
+    private readonly keys: KeyTable,
+    private readonly pool: Pick<Pool, 'isCrowded'>,
+  ) {
+    this.isPooled = server.isPooled;
+    this.connection = new LockConnection(appPool, server, this);
+  }
+
+  holds(lock: string): boolean {
+    return this.held.has(lock);
+  }
+
+  /** Also locks a held key again after the connection was lost. */
+  claim(hold: Hold): Promise<Claimed> {
+    if (this.isClosed) return Promise.reject(new Error('The app is shutting down'));
+    this.schedule();
+    return this.claims.add(hold);
+  }
+
+  /** A transaction has found the hold's session dead, perhaps before we have. */
+  async reclaim(hold: Hold, deadToken: string): Promise<void> {
+    if (deadToken === this.connection.token) this.connection.drop(new Error('Its locks are gone'));
+    await this.claim(hold);
+  }
+
+  /** Commits the statements under the key's lock. Resolves to nothing, unsent, if that is gone. */
+  send(hold: Hold, statements: Statement[]): Promise<Reply[] | undefined> {
+    if (this.isPooled) statements = [...statements, CHECK_DEFERRED];
+    const task = { ...deferred<Reply[] | undefined>(), hold, statements };
+    this.tasks.push(task);
+    this.schedule();
+    return task.promise;
+  }
+
+  release(hold: Hold): void {
+    hold.isReleased = true;
+    const lock = hold.key?.lock;
+    if (lock && this.held.get(lock) === hold) {
+      this.held.delete(lock);
+      if (hold.token === this.connection.token) this.unlocks.push(lock);
+    }
+    this.flushSoon();
+  }
+
+  /** Resolves once the keys that were released are free. Never rejects. */
+  flush(): Promise<void> {
+    if (!this.connection.token) return Promise.resolve();
+    this.schedule();
+    return (this.flushed ??= deferred()).promise;
+  }
+
+  lend(): Promise<Lease | undefined> {
+    if (!this.isPooled) return this.connection.spare();
+    const loan = deferred<Lease | undefined>();
+    this.loans.push(loan);
+    this.schedule();
+    return loan.promise;
+  }
+
+  async close(): Promise<void> {
+    this.isClosed = true;
+    this.held.clear();
+    await this.flush();
+    await this.connection.close();
+  }
+
+  onLost(token: string): void {
+    this.unlocks = [];
+    // Claims that were held back for another instance's turn can go now.
+    this.schedule();
+    for (const hold of this.held.values()) if (hold.token === token) void this.regain(hold);
+  }
+
+  onHeartbeat(): void {
+    void this.flush();
+  }
+
+  heldLocks(): string[] {
+    return [...this.held].flatMap(([lock, { token }]) =>
+      token === this.connection.token ? lock : [],
+    );
+  }
+
+  private async regain(hold: Hold): Promise<void> {
+    while (this.held.get(hold.key!.lock) === hold && hold.token !== this.connection.token) {
+      const claimed = await this.claim(hold).catch(ignore);
+      if (!claimed?.isWon) await sleep(REGAIN_MS, undefined, { ref: false });
+    }
+  }
+
+  private flushSoon(): void {
+    this.linger ??= leaveScopes(() => setTimeout(() => this.endLinger(), LINGER_MS).unref());
+  }
+
+  private endLinger(): void {
+    this.linger = undefined;
+    if (this.unlocks.length > 0 || this.held.size === 0) void this.flush();
+  }
+
+  private schedule(): void {
+    this.running ??= leaveScopes(() => this.work());
+  }
+
+  private async work(): Promise<void> {
+    for (;;) {
+      // The requests that this turn of the event loop has yet to read get into the same batch.
+      await (this.pool.isCrowded ? sleep(GATHER_MS) : nextTurn());
+      // Only an instance that holds no key gives the pooler's server to the next one.
+      const isYielding = !!this.connection.token && performance.now() < this.yieldsUntil;
+      const hasClaims = !this.claims.isEmpty && this.loans.length === 0 && !isYielding;
+      if (hasClaims || this.tasks.length > 0 || this.flushed) await this.sendBatch(hasClaims);
+      else if (this.loans.length > 0) await this.lendTo(this.loans.shift()!);
+      else break;
+    }
+    this.running = undefined;
+  }
+
+  private async lendTo(borrower: Deferred<Lease | undefined>): Promise<void> {
+    const returned = deferred();
+    const loan = this.connection.lend(returned.resolve);
+    borrower.resolve(loan);
+    if (!loan) return;
+    await returned.promise;
+    const now = performance.now();
+    if (now > this.yieldsUntil + TURN_MS) this.yieldsUntil = now + TURN_MS;
+    // The borrower's commit has ended the idle timeout, and a batch sets it again.
+    void this.flush();
+  }
+
+  private takeTasks(): Task[] {
+    return this.tasks.splice(0, MAX_BATCH).filter(({ hold, resolve }) => {
+      if (!hold.isReleased && hold.token === this.connection.token) return true;
+      return void resolve(undefined);
+    });
+  }
+
+  /** Locks are re-entrant on one connection, so only this can keep out a second local owner. */
+  private contenders(claims: Claiming[]): Map<string, Hold> {
+    const wanted = new Map<string, Hold>();
+    for (const { hold } of claims) {
+      const lock = hold.key?.lock;
+      if (!lock || hold.isReleased || wanted.has(lock)) continue;
+      const owner = this.held.get(lock);
+      if (!owner || (owner === hold && hold.token !== this.connection.token))
+        wanted.set(lock, hold);
+    }
+    return wanted;
+  }
+
+  private async sendBatch(takesClaims: boolean): Promise<void> {
+    const { connection, held, unlocks, flushed } = this;
+    this.unlocks = [];
+    this.flushed = undefined;
+    const [claims, tasks] = [takesClaims ? this.claims.take(MAX_BATCH) : [], this.takeTasks()];
+    const wanted = this.contenders(claims);
+    const statements: Statement[] = unlocks.length > 0 ? [unlockKeys(unlocks)] : [];
+    const claimsAt = statements.length;
+    if (claims.length > 0) {
+      statements.push(tryKeys([...wanted].map(([lock, { isCovered }]) => ({ lock, isCovered }))));
+      // A statement of its own, so that its snapshot is taken after the locks.
+      statements.push(this.keys.lookUp(claims.map(({ hold }) => hold.key?.id)));
+    }
+    const tasksAt = statements.length;
+    for (const task of tasks) statements.push(...task.statements);
+
+    let timeoutMs = 0;
+    for (const hold of held.values()) timeoutMs = Math.max(timeoutMs, hold.timeoutMs);
+    for (const { hold } of claims) timeoutMs = Math.max(timeoutMs, hold.timeoutMs);
+    try {
+      if (!connection.token && claims.length === 0) return;
+      const replies = await connection.send(statements, held.size + claims.length > 0, timeoutMs);
+      if (claims.length > 0) this.settle(claims, wanted, replies[claimsAt], replies[claimsAt + 1]);
+      let at = tasksAt;
+      for (const task of tasks) task.resolve(replies.slice(at, (at += task.statements.length)));
+    } catch (error) {
+      if (error instanceof BatchError) this.blame(error, error.index - tasksAt, claims, tasks);
+      else this.failAll(error, claims, tasks);
+    } finally {
+      flushed?.resolve();
+      if (connection.token && (this.unlocks.length > 0 || held.size === 0)) this.flushSoon();
+    }
+  }
+
+  private settle(
+    claims: Claiming[],
+    wanted: Map<string, Hold>,
+    tried: Reply,
+    lookups: Reply,
+  ): void {
+    const [isReadOnly, results] = tried.rows[0];
+    if (isReadOnly === 'true') {
+      const error = new Error('The database server is read-only');
+      for (const { reject } of claims) reject(error);
+      return this.connection.drop(error);
+    }
+    const won = new Set([...wanted.values()].filter((_, index) => results![index] === '1'));
+    const found = readLookups(lookups);
+    for (const [index, { hold, resolve }] of claims.entries()) {
+      const lookup = found.get(index) ?? 'absent';
+      const isFinished = typeof lookup !== 'string' || lookup === 'large';
+      const isLocked = won.delete(hold);
+      const isWon = !hold.key || (isLocked && !isFinished && !hold.isReleased);
+      if (isLocked && isWon) {
+        hold.token = this.connection.token;
+        this.held.set(hold.key!.lock, hold);
+      } else if (isLocked) this.unlocks.push(hold.key!.lock);
+      resolve({ isWon, found: lookup });
+    }
+  }
+
+  /** Fails the owner of the statement that failed, and sends the others again. */
+  private blame({ cause }: BatchError, index: number, claims: Claiming[], tasks: Task[]): void {
+    const culprit =
+      index < 0 ? undefined : tasks.find((task) => (index -= task.statements.length) < 0);
+    culprit?.reject(cause);
+    this.tasks.unshift(...tasks.filter((task) => task !== culprit));
+    if (culprit) for (const claiming of claims) this.claims.push(claiming);
+    else this.claims.blame(claims, cause);
+  }
+
+  /** A write may have been committed, so it is not sent again. */
+  private failAll(error: unknown, claims: Claiming[], tasks: Task[]): void {
+    for (const { reject } of tasks) reject(error);
+    this.claims.retryOnce(claims, error);
+  }
+}

@@ -1,0 +1,115 @@
+import { type Deferred, deferred } from '../../core/async.js';
+import type { Reading } from '../safety-nets/readings.js';
+
+export type FrameKind =
+  /** The request's transaction itself. */
+  | 'root'
+  /** One try of the handler. */
+  | 'attempt'
+  | 'step'
+  /** A nested `run()`. */
+  | 'run'
+  /** The transaction of a `save()`, or around a callback: the async context tells its statements. */
+  | 'save'
+  | 'callback'
+  /** Begun and ended by hand. Another's statement may be a part of it or a parallel neighbour. */
+  | 'manual'
+  | 'statement';
+
+/** Stands for the writers of a frame that has had several. */
+const SEVERAL = {};
+
+/** A stretch of a request's work that can be undone by itself. */
+export class Frame {
+  state: 'open' | 'released' | 'undone' = 'open';
+  readonly depth: number;
+  /** The inner transaction whose end is the end of a `SET LOCAL` made here. */
+  readonly level: Frame | undefined;
+  /** A statement of its owner has failed, which dooms it as it would a real transaction. */
+  isAborted = false;
+  /** It has lost writes to a failure that could not be undone alone. */
+  defect?: Error;
+  /** The app sets savepoints of its own in it. */
+  hasSavepoints = false;
+  /** The number of its first statement that may have written or locked, its inner frames included. */
+  firstWrite = Infinity;
+  /** Reads from outside that may have seen its writes. */
+  outsideReads?: Reading[];
+  /** Work that belongs here, and waits for an inner frame to close. */
+  waiting?: Set<() => void>;
+  private writer?: object;
+  private listeners?: ((committed: boolean) => void)[];
+  private closing?: Deferred<void>;
+
+  constructor(
+    readonly kind: FrameKind,
+    readonly parent?: Frame,
+    /** The query runner that has begun it. */
+    readonly owner?: object,
+  ) {
+    this.depth = parent ? parent.depth + 1 : 0;
+    let outer = parent;
+    while (outer && outer.owner !== owner) outer = outer.parent;
+    this.level = owner ? (outer?.level ?? this) : parent?.level;
+  }
+
+  /** Others wait for their turn while it is open. */
+  get isExclusive(): boolean {
+    return this.kind !== 'attempt' && this.kind !== 'manual';
+  }
+
+  /** Another runner's write in it would have had a transaction of its own, and must not be undone. */
+  get ownsNoOthers(): boolean {
+    return this.kind === 'manual' || this.kind === 'save';
+  }
+
+  /** What its code does after an undo must not be kept either. */
+  get hasStragglers(): boolean {
+    return this.kind === 'attempt' || this.kind === 'step' || this.kind === 'run';
+  }
+
+  get hasWritten(): boolean {
+    return this.firstWrite < Infinity;
+  }
+
+  hasWriterOtherThan(owner: object | undefined): boolean {
+    return !!this.writer && this.writer !== owner;
+  }
+
+  noteWrite(number: number, writer: object | undefined): void {
+    this.firstWrite = Math.min(this.firstWrite, number);
+    if (writer) this.writer = this.hasWriterOtherThan(writer) ? SEVERAL : writer;
+  }
+
+  onEnd(listener: (committed: boolean) => void): void {
+    (this.listeners ??= []).push(listener);
+  }
+
+  closed(): Promise<void> {
+    return this.state === 'open' ? (this.closing ??= deferred()).promise : Promise.resolve();
+  }
+
+  /** Its work becomes a part of its parent's. */
+  release(): void {
+    const parent = this.parent!;
+    parent.noteWrite(this.firstWrite, this.writer);
+    for (const listener of this.listeners ?? []) parent.onEnd(listener);
+    this.listeners = undefined;
+    this.close('released');
+  }
+
+  /** What it has written is in the database. Those who listen may be told later. */
+  markCommitted(): void {
+    this.firstWrite = Infinity;
+    this.writer = undefined;
+  }
+
+  close(state: 'released' | 'undone'): void {
+    this.state = state;
+    this.closing?.resolve();
+  }
+
+  announce(committed: boolean): void {
+    for (const listener of this.listeners?.splice(0) ?? []) listener(committed);
+  }
+}
