@@ -1,6 +1,6 @@
 import { jest } from '@jest/globals';
 import { ForbiddenException } from '@nestjs/common';
-import { LocalState } from '../../libs/idempotency/src/postgres/safety-nets/session-state.js';
+import { SessionState } from '../../libs/idempotency/src/postgres/safety-nets/session-state.js';
 import { logs } from '../support/app.js';
 import { useApp } from '../support/suite.js';
 import { sleep, until } from '../support/waiting.js';
@@ -157,7 +157,7 @@ test("TypeORM's everyday statements need no second look", async () => {
   });
   spy.mockRestore();
   expect(statements.length).toBeGreaterThan(6);
-  expect(statements.filter((sql) => LocalState.mayConcern(sql))).toEqual([]);
+  expect(statements.filter((sql) => SessionState.mayConcern(sql))).toEqual([]);
 });
 
 describe('under the decorator', () => {

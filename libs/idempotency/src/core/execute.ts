@@ -8,7 +8,7 @@ import { type Origin, type OutcomeType, refusalType } from './outcome.js';
 import { leaveScopes } from './scope.js';
 import { Steps } from './steps.js';
 import type { Answer, RecordId } from './store.js';
-import { claimKey, type Tenure } from './timed-claim.js';
+import { claimKey, type TimedClaim } from './timed-claim.js';
 
 export interface Identity {
   /** Absent for a request without a key: it runs, and nothing is stored. */
@@ -39,21 +39,21 @@ export interface Result {
 export async function execute(engine: Engine, job: Job): Promise<Result> {
   const { origin, limits } = job;
   const execution = new Execution(engine, origin, limits);
-  let tenure: Tenure | undefined;
+  let timedClaim: TimedClaim | undefined;
   try {
     // Who is asking? Nothing is held yet.
     const store = await engine.store().catch(storeIsAway);
     const { timeoutMs, isolationLevel } = limits;
     const mayJoin = origin.source === 'run';
-    const effects = store.begin?.({ timeoutMs, isolationLevel, mayJoin });
-    execution.effects = effects;
+    const unitOfWork = store.begin?.({ timeoutMs, isolationLevel, mayJoin });
+    execution.unitOfWork = unitOfWork;
     const { id, fingerprint } = await job.identify(execution);
     execution.id = id;
 
     // Claim the key, or replay what is stored under it.
     const found = await claimKey(execution, store).catch(storeIsAway);
     if ('answer' in found) {
-      effects?.discard();
+      unitOfWork?.discard();
       const record = engine.vault.open(id!, found);
       if (!record.fingerprint.equals(fingerprint)) {
         throw new IdempotencyException('idempotency_key_reused');
@@ -61,22 +61,22 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
       const type = execution.waitedMs > 0 ? 'waited' : 'replayed';
       return report(execution, { type, stored: false, answer: record.answer });
     }
-    tenure = found;
-    const log = tenure.claim.steps;
+    timedClaim = found;
+    const log = timedClaim.claim.steps;
     const steps = log && id && new Steps(execution, id, fingerprint, log);
     execution.steps = steps;
 
     // Run the work, and learn whether its writes can be kept.
     execution.phase = 'running';
-    let ending = await tenure.inTime(job.run(execution));
+    let ending = await timedClaim.inTime(job.run(execution));
     let fate = fateOf(ending, execution, job.storeIf);
-    if (fate === 'commit' && effects) {
+    if (fate === 'commit' && unitOfWork) {
       try {
-        await tenure.inTime(effects.prepare());
+        await timedClaim.inTime(unitOfWork.prepare());
       } catch (error) {
-        if (!job.answerTo || tenure.hasExpired) throw error;
-        effects.undo();
-        ending = { how: 'threw', error, answer: await tenure.inTime(job.answerTo(error)) };
+        if (!job.answerTo || timedClaim.hasExpired) throw error;
+        unitOfWork.undo();
+        ending = { how: 'threw', error, answer: await timedClaim.inTime(job.answerTo(error)) };
         fate = fateOf(ending, execution, job.storeIf);
       }
     }
@@ -85,13 +85,13 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     const { answer, error } = ending;
     if (fate === 'release' || fate === 'abandon') {
       execution.phase = 'failed';
-      await tenure.giveUp(fate === 'abandon' || outlivesRefusal(execution, error));
+      await timedClaim.giveUp(fate === 'abandon' || outlivesRefusal(execution, error));
       return report(execution, { type: 'failed', stored: false, answer, error });
     }
     steps?.assertAllPassed();
     const record = { fingerprint, answer: answer! };
     execution.phase = fate === 'commit' ? 'committing' : 'failed';
-    await tenure.finish(fate, id ? engine.vault.seal(id, record) : record);
+    await timedClaim.finish(fate, id ? engine.vault.seal(id, record) : record);
     if (fate === 'commit') execution.committed();
     const type = fate === 'commit' ? 'executed' : 'failed';
     return report(execution, { type, stored: !!id, answer, error });
@@ -99,8 +99,8 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     // Refused, timed out, or not certainly committed: nothing is known to be stored.
     const type = execution.phase === 'claiming' ? refusalType(error) : 'failed';
     execution.phase = 'failed';
-    if (tenure) await tenure.giveUp(outlivesRefusal(execution, error));
-    else execution.effects?.discard();
+    if (timedClaim) await timedClaim.giveUp(outlivesRefusal(execution, error));
+    else execution.unitOfWork?.discard();
     return report(execution, { type, stored: false, answer: await job.answerTo?.(error), error });
   }
 }

@@ -1,5 +1,5 @@
 import { HttpException } from '@nestjs/common';
-import type { Effects } from './unit-of-work.js';
+import type { UnitOfWork } from './unit-of-work.js';
 import type { Engine } from './engine.js';
 import { IdempotencyException, isRetryable, unavailable } from './exception.js';
 import { derivedKey } from './identity.js';
@@ -22,7 +22,7 @@ export class Execution {
   // Written by `execute` alone.
   phase: 'claiming' | 'running' | 'committing' | 'committed' | 'failed' = 'claiming';
   id?: RecordId;
-  effects?: Effects;
+  unitOfWork?: UnitOfWork;
   steps?: StepRunner;
   waitedMs = 0;
 
@@ -55,7 +55,7 @@ export class Execution {
 
   /** It has been given a key for an outside call, and a retry can resume where it stopped. */
   get tookKey(): boolean {
-    return this.hasTakenKey && !!(this.effects ?? this.steps);
+    return this.hasTakenKey && !!(this.unitOfWork ?? this.steps);
   }
 
   run<T>(work: () => T): T {
@@ -68,7 +68,7 @@ export class Execution {
     this.derivedNames = undefined;
     if (this.handlerState === 'running') this.handlerState = 'threw';
     this.steps?.rewind();
-    return this.run(() => this.effects?.attempt(work) ?? work());
+    return this.run(() => this.unitOfWork?.attempt(work) ?? work());
   }
 
   /** Runs `work` as the handler, and notes when it begins and how it ends. */
@@ -114,7 +114,7 @@ export class Execution {
   /** Turns a deadlock or a lost connection into "try again", unless the app chose its own 4xx. */
   explain(error: unknown): unknown {
     const isDeliberate = error instanceof HttpException && error.getStatus() < 500;
-    if (isDeliberate || isRetryable(error) || !this.effects?.isTransient(error)) return error;
+    if (isDeliberate || isRetryable(error) || !this.unitOfWork?.isTransient(error)) return error;
     return unavailable('The work can be retried', error);
   }
 
@@ -124,7 +124,8 @@ export class Execution {
         this.run(() => enterScope(DETACHED, callback)),
       );
     // What an interceptor writes after a failure is committed too, but the request is not.
-    if (this.effects) this.effects.onEnd((kept) => kept && this.phase !== 'failed' && start());
+    if (this.unitOfWork)
+      this.unitOfWork.onEnd((kept) => kept && this.phase !== 'failed' && start());
     else if (this.phase === 'committed') start();
     else (this.callbacks ??= []).push(start);
   }

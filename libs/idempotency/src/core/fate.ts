@@ -42,8 +42,10 @@ export function fateOf(ending: Ending, execution: Execution, storeIf?: StoreIf):
   const isFinalByDefault = isVerdict || !execution.tookKey;
   if (!(ask(storeIf, { status, error }) ?? isFinalByDefault)) return 'release';
   if (how === 'returned' && isVerdict) return 'commit';
-  const { effects } = execution;
-  return (isVerdict ? effects?.isLost : effects?.isTransient(error)) ? 'release' : 'store failure';
+  const { unitOfWork } = execution;
+  return (isVerdict ? unitOfWork?.isLost : unitOfWork?.isTransient(error))
+    ? 'release'
+    : 'store failure';
 }
 
 function ask(storeIf: StoreIf | undefined, failure: Failure): boolean | undefined {

@@ -1,4 +1,4 @@
-import type { Effects, Terms } from './unit-of-work.js';
+import type { UnitOfWork, Terms } from './unit-of-work.js';
 
 export const ISOLATION_LEVELS = [
   'READ UNCOMMITTED',
@@ -99,7 +99,7 @@ export interface ClaimRequest {
   /** `claim()` must settle within this time. */
   patienceMs: number;
   /** What `begin()` returned for this work. */
-  effects?: Effects;
+  unitOfWork?: UnitOfWork;
 }
 
 /**
@@ -126,7 +126,7 @@ export interface IdempotencyStore {
   /** Called at start-up, before any other method. Rejects if the store cannot keep its promise. */
   open?(): Promise<void>;
   /** For a store that can undo the work's writes. Called before `claim`, and holds nothing. */
-  begin?(terms: Terms): Effects;
+  begin?(terms: Terms): UnitOfWork;
   /** Claims the key, or says what is there. It never waits for another owner. */
   claim(request: ClaimRequest): Promise<ClaimResult>;
   find(id: RecordId): Promise<FoundKey | undefined>;

@@ -7,14 +7,14 @@ import type { Claim, ClaimRequest, IdempotencyStore, NewRecord } from './store.j
 export async function claimKey(
   execution: Execution,
   store: IdempotencyStore,
-): Promise<Tenure | NewRecord> {
-  const { engine, id, effects, limits, outer } = execution;
+): Promise<TimedClaim | NewRecord> {
+  const { engine, id, unitOfWork, limits, outer } = execution;
   const { ttlMs, timeoutMs, waitMs } = limits;
   // A run() inside running work belongs to that work, which has been let in already.
   const isInner = execution.origin.source === 'run' && outer?.phase === 'running';
   if (engine.stopping.aborted && !isInner) throw shuttingDown();
 
-  const request = { id, ttlMs, timeoutMs, patienceMs: timeoutMs, effects };
+  const request = { id, ttlMs, timeoutMs, patienceMs: timeoutMs, unitOfWork };
   engine.activity.begin();
   try {
     const { result, waitedMs } = await engine.waitingRoom.admit(store, request, waitMs);
@@ -25,9 +25,9 @@ export async function claimKey(
 
     // Only now is it known to be new work, so a busy instance still replays.
     const isCounted = !isInner && !engine.stopping.aborted && engine.inFlight.enter(id?.clientId);
-    const tenure = new Tenure(execution, result.claim, request, isCounted);
-    if (isInner || isCounted) return tenure;
-    await tenure.giveUp(false);
+    const timedClaim = new TimedClaim(execution, result.claim, request, isCounted);
+    if (isInner || isCounted) return timedClaim;
+    await timedClaim.giveUp(false);
     if (engine.stopping.aborted) throw shuttingDown();
     const reason = `There is no room under maxInFlight (${engine.inFlight.max}) for this client.`;
     throw new IdempotencyException('idempotency_unavailable', reason);
@@ -41,7 +41,7 @@ function shuttingDown(): IdempotencyException {
 }
 
 /** A claim for as long as it is held, which is `timeoutMs` at most. */
-export class Tenure {
+export class TimedClaim {
   hasExpired = false;
   private isOver = false;
   private readonly timer: NodeJS.Timeout;

@@ -11,7 +11,7 @@ export interface Terms {
  * What one execution writes, where the store can undo it. The claim that was requested with these
  * effects decides their fate.
  */
-export interface Effects {
+export interface UnitOfWork {
   /** They are a part of another execution's effects, and share their fate. */
   readonly isNested: boolean;
   /** Nothing more can be committed, for a reason that can pass. */

@@ -69,8 +69,8 @@ export class WaitingRoom {
   }
 
   /** A nested claim sees its own uncommitted records, which no other request may be shown. */
-  private sharedName({ id, effects }: ClaimRequest): string | undefined {
-    return id && !effects?.isNested ? idText(id) : undefined;
+  private sharedName({ id, unitOfWork }: ClaimRequest): string | undefined {
+    return id && !unitOfWork?.isNested ? idText(id) : undefined;
   }
 
   private async lead(

@@ -161,7 +161,7 @@ export class ProtectedRequest implements Job, EdgeListener {
     } catch (invalid) {
       return this.onBroken(invalid, true);
     }
-    if (how === 'returned') execution!.effects?.close();
+    if (how === 'returned') execution!.unitOfWork?.close();
     this.held = { answer, isForeign: how === 'interrupted' };
     // Middleware has answered for a request that still waits for its key.
     if (how === 'interrupted' && isClaiming) {
@@ -219,7 +219,7 @@ export class ProtectedRequest implements Job, EdgeListener {
     if (error instanceof IdempotencyException) edge.restart(this.headersFor(error));
     else edge.discardBody();
     // An exception filter may write to a row that the work has locked.
-    this.execution?.effects?.undo();
+    this.execution?.unitOfWork?.undo();
 
     if (nest === 'waiting') {
       this.nest = 'has result';

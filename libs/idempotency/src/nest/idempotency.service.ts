@@ -103,7 +103,7 @@ export class IdempotencyService {
     const execution = Execution.current(this.engine);
     if (!execution?.id) throw needsKey('step()');
     // MemoryStore could run it, but a test must not pass what Postgres refuses.
-    if (execution.effects?.isNested ?? execution.outer?.phase === 'running') {
+    if (execution.unitOfWork?.isNested ?? execution.outer?.phase === 'running') {
       throw new Error(
         'step() cannot be called in a run() inside another request. Make it a step of that request.',
       );
@@ -131,8 +131,8 @@ export class IdempotencyService {
 
   /** Runs `work` on another connection, so that its writes survive the request's rollback. */
   async outsideTransaction<T>(work: () => T | Promise<T>): Promise<T> {
-    const effects = Execution.current(this.engine)?.effects;
-    return effects ? effects.outside(work) : work();
+    const unitOfWork = Execution.current(this.engine)?.unitOfWork;
+    return unitOfWork ? unitOfWork.outside(work) : work();
   }
 
   async find(address: KeyAddress): Promise<FoundKey | undefined> {

@@ -18,7 +18,7 @@ export const FENCE = '22012';
  * Serialization failures and deadlocks, lock and statement timeouts, no space, memory or
  * connections, a failing disk, a lost connection, a shutdown, and the timeouts of a transaction.
  */
-const PASSING = /^(40001|40003|40P01|55P03|57014|53[0-3]..|58030|08[^P]..|57P0.|25P0[34])$/;
+const TRANSIENT = /^(40001|40003|40P01|55P03|57014|53[0-3]..|58030|08[^P]..|57P0.|25P0[34])$/;
 
 /** An error and its causes. A data layer keeps the driver's error under a name of its own. */
 export function* causesOf(error: unknown): Generator<PgError> {
@@ -41,10 +41,10 @@ export function isDriverTimeout(error: unknown): boolean {
 }
 
 /** Whether the same statement could succeed later. */
-export function isPassing(error: unknown): boolean {
+export function isTransient(error: unknown): boolean {
   for (const cause of causesOf(error)) {
     if (isRetryable(cause) || isDriverTimeout(cause) || cause.severity === 'FATAL') return true;
-    if (cause.severity && typeof cause.code === 'string' && PASSING.test(cause.code)) return true;
+    if (cause.severity && typeof cause.code === 'string' && TRANSIENT.test(cause.code)) return true;
   }
   return false;
 }
@@ -57,7 +57,13 @@ export function refusalOf(what: string, error: unknown): IdempotencyException {
   const lostRace =
     state === FENCE || /^idempotency_(keys|steps)_pkey$/.test((error as PgError).constraint ?? '');
   // Only the server's own verdict proves that nothing was committed.
-  if (!state || state === READ_ONLY || state === STATEMENT_IS_GONE || lostRace || isPassing(error))
+  if (
+    !state ||
+    state === READ_ONLY ||
+    state === STATEMENT_IS_GONE ||
+    lostRace ||
+    isTransient(error)
+  )
     return unavailable(what, error);
   return transactionFailed(error);
 }

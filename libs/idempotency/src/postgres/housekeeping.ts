@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../core/async.js';
 import type { FoundKey, RecordId, StoredOperation, UnfinishedPage } from '../core/store.js';
 import { readWhole } from './tables/key-table.js';
-import { keyLock } from './locks/lock-id.js';
+import { lockIdOf } from './locks/lock-id.js';
 import { HELD_LOCKS } from './locks/lock-statements.js';
 import type { Reply } from './connection/pipeline.js';
 import { readOperations } from './tables/step-table.js';
@@ -31,7 +31,7 @@ export class Housekeeping {
     );
     const found = readWhole(lookup);
     if (typeof found !== 'string') return { state: 'finished', record: found };
-    if (locksIn(held).has(keyLock(id))) return { state: 'in_flight' };
+    if (locksIn(held).has(lockIdOf(id))) return { state: 'in_flight' };
     return found === 'unfinished' ? { state: 'unfinished' } : undefined;
   }
 
@@ -70,7 +70,7 @@ export class Housekeeping {
       steps.list({ ...page, limit: page.limit + running.size }),
     );
     return readOperations(listed)
-      .filter(({ id }) => !running.has(keyLock(id)))
+      .filter(({ id }) => !running.has(lockIdOf(id)))
       .slice(0, page.limit);
   }
 

@@ -31,7 +31,7 @@ export class ClaimHooks {
       for (const [key, hooks] of this.byKey) {
         // A `key` function or a mutation's field may add to the key.
         if (!request.id?.key.includes(key)) continue;
-        attach(hooks, result.claim, !!request.effects);
+        attach(hooks, result.claim, !!request.unitOfWork);
         hooks.afterClaim?.();
         // A later claim is a run() inside the handler.
         this.byKey.delete(key);

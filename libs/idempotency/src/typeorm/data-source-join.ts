@@ -1,6 +1,6 @@
 import type { DataSource, EntitySubscriberInterface, ReplicationMode } from 'typeorm';
-import { Place } from '../postgres/transaction/transaction-context.js';
-import type { Shared } from '../postgres/transaction/request-transaction.js';
+import { TransactionContext } from '../postgres/transaction/transaction-context.js';
+import type { StoreContext } from '../postgres/transaction/request-transaction.js';
 import { scopeInnerTransactions } from './inner-transactions.js';
 import { cannotJoin, joiningRunnerClass, type PostgresRunner, READER } from './joining-runner.js';
 
@@ -8,7 +8,7 @@ import { cannotJoin, joiningRunnerClass, type PostgresRunner, READER } from './j
  * Makes everything that reaches one data source from inside a request use that request's
  * transaction. Only this instance is changed; no TypeORM prototype is.
  */
-export function joinRequests(dataSource: DataSource, shared: Shared): void {
+export function joinRequests(dataSource: DataSource, shared: StoreContext): void {
   const { driver, queryResultCache: cache } = dataSource;
   const Base = driver.createQueryRunner('master').constructor as typeof PostgresRunner;
   const Runner = joiningRunnerClass(Base, dataSource, shared);
@@ -18,12 +18,12 @@ export function joinRequests(dataSource: DataSource, shared: Shared): void {
   // Only a query builder asks this, just before it makes a runner for one read.
   const modeForReads = dataSource.defaultReplicationModeForReads.bind(dataSource);
   dataSource.defaultReplicationModeForReads = () =>
-    Place.current(shared) ? (READER as ReplicationMode) : modeForReads();
+    TransactionContext.current(shared) ? (READER as ReplicationMode) : modeForReads();
 
   // A runner made before the module started is TypeORM's own, and would bypass the request.
   const subscriber: EntitySubscriberInterface = {
     beforeQuery: ({ queryRunner }) => {
-      const place = queryRunner instanceof Runner ? undefined : Place.current(shared);
+      const place = queryRunner instanceof Runner ? undefined : TransactionContext.current(shared);
       if (place) throw cannotJoin(place, 'was made before the app started');
     },
   };
@@ -33,5 +33,5 @@ export function joinRequests(dataSource: DataSource, shared: Shared): void {
   if (!cache) return;
   const storeInCache = cache.storeInCache.bind(cache);
   cache.storeInCache = (...args) =>
-    Place.current(shared) ? Promise.resolve() : storeInCache(...args);
+    TransactionContext.current(shared) ? Promise.resolve() : storeInCache(...args);
 }

@@ -1,16 +1,16 @@
 import type { DataSource, EntityManager, QueryRunner } from 'typeorm';
 import { enterScope } from '../core/scope.js';
-import { Place } from '../postgres/transaction/transaction-context.js';
-import type { Shared } from '../postgres/transaction/request-transaction.js';
+import { TransactionContext } from '../postgres/transaction/transaction-context.js';
+import type { StoreContext } from '../postgres/transaction/request-transaction.js';
 
 type Method = (this: EntityManager, ...args: unknown[]) => Promise<unknown>;
 
 /** The scope of a method that will begin a transaction on `runner`, and then has that as its frame. */
-export class Enclosure extends Place {
+export class Enclosure extends TransactionContext {
   hasBegun = false;
 
   constructor(
-    { workspace, frame }: Place,
+    { workspace, frame }: TransactionContext,
     readonly kind: 'save' | 'callback',
     readonly runner: object,
   ) {
@@ -27,14 +27,14 @@ const KINDS = {
 } as const;
 
 /** Runs the methods that begin and end a transaction in a scope, which lets parallel calls take turns. */
-export function scopeInnerTransactions(dataSource: DataSource, shared: Shared): void {
+export function scopeInnerTransactions(dataSource: DataSource, shared: StoreContext): void {
   const Base = dataSource.manager.constructor as typeof EntityManager;
   class ScopedManager extends Base {}
 
   for (const [name, kind] of Object.entries(KINDS)) {
     const inherited = (): Method => (Base.prototype as unknown as Record<string, Method>)[name];
     const value: Method = function (...args) {
-      const place = Place.current(shared);
+      const place = TransactionContext.current(shared);
       const given = this.queryRunner;
       const beginsNone = kind === 'save' && given?.isTransactionActive;
       if (!place || beginsNone) return inherited().apply(this, args);

@@ -4,12 +4,12 @@ import { contained } from '../core/log.js';
 import { leaveScopes } from '../core/scope.js';
 import type { IsolationLevel } from '../core/store.js';
 import type { Frame } from '../postgres/transaction/frame.js';
-import { LocalState } from '../postgres/safety-nets/session-state.js';
+import { SessionState } from '../postgres/safety-nets/session-state.js';
 import type { PgClient } from '../postgres/connection/pg.js';
-import { Place } from '../postgres/transaction/transaction-context.js';
+import { TransactionContext } from '../postgres/transaction/transaction-context.js';
 import { sqlKind } from '../postgres/safety-nets/sql-kind.js';
 import { inFailedTransaction } from '../postgres/transaction/statement-runner.js';
-import type { Shared } from '../postgres/transaction/request-transaction.js';
+import type { StoreContext } from '../postgres/transaction/request-transaction.js';
 import { streamRows } from './cursor.js';
 import { Enclosure } from './inner-transactions.js';
 
@@ -48,7 +48,7 @@ const SETTLED = Promise.resolve();
 export function joiningRunnerClass(
   Base: typeof PostgresRunner,
   dataSource: DataSource,
-  shared: Shared,
+  shared: StoreContext,
 ): typeof PostgresRunner {
   // One subscriber is the library's.
   const hasSubscribers = (): boolean => dataSource.subscribers.length > 1;
@@ -57,7 +57,7 @@ export function joiningRunnerClass(
     /** TypeORM's own flag: a real transaction on a pool connection. Its constructor sets it. */
     declare private ownsRealTransaction: boolean;
     /** Its inner transactions, outermost first. */
-    private readonly begun: Place[] = [];
+    private readonly begun: TransactionContext[] = [];
     private readonly isReader: boolean;
     private announcing = SETTLED;
     /** Its own connection may have a setting or a lock that the request's would lack. */
@@ -89,8 +89,8 @@ export function joiningRunnerClass(
     }
 
     override query(...args: Parameters<PostgresRunner['query']>): Promise<unknown> {
-      if (!this.hasSessionState && !this.ownsRealTransaction && LocalState.mayConcern(args[0])) {
-        this.hasSessionState = this.begun.length === 0 && !Place.current(shared);
+      if (!this.hasSessionState && !this.ownsRealTransaction && SessionState.mayConcern(args[0])) {
+        this.hasSessionState = this.begun.length === 0 && !TransactionContext.current(shared);
       }
       return super.query(...args);
     }
@@ -108,7 +108,7 @@ export function joiningRunnerClass(
       const place = this.place();
       if (!place) return super.startTransaction(isolationLevel);
       const { workspace } = place;
-      const current = Place.current(shared);
+      const current = TransactionContext.current(shared);
       const isEnclosed =
         current instanceof Enclosure && current.runner === this && !current.hasBegun;
       const enclosure = isEnclosed ? current : undefined;
@@ -118,7 +118,7 @@ export function joiningRunnerClass(
       const frame = await workspace.open(place.frame, enclosure?.kind ?? 'manual', this);
       if (!frame) return super.startTransaction(isolationLevel);
       if (enclosure) enclosure.frame = frame;
-      this.begun.push(enclosure ?? new Place(workspace, frame));
+      this.begun.push(enclosure ?? new TransactionContext(workspace, frame));
       if (!hasSubscribers()) return;
       await this.broadcaster.broadcast('BeforeTransactionStart');
       await this.broadcaster.broadcast('AfterTransactionStart');
@@ -142,7 +142,7 @@ export function joiningRunnerClass(
       const own = this.ownPlace();
       if (!own) return super.rollbackTransaction();
       // TypeORM also rolls back when a start has failed, which must not end the transaction around it.
-      const current = Place.current(shared);
+      const current = TransactionContext.current(shared);
       if (current instanceof Enclosure && current.runner === this && !this.begun.includes(current))
         return;
       const { workspace, frame } = own;
@@ -162,30 +162,32 @@ export function joiningRunnerClass(
       const forgotten = this.begun.at(0);
       if (forgotten?.frame.state !== 'open') return super.release();
       const { workspace, frame } = forgotten;
-      workspace.statements.condemn(new Error('A query runner was released in mid-transaction.'));
+      workspace.statements.markRollbackOnly(
+        new Error('A query runner was released in mid-transaction.'),
+      );
       return workspace.undo(frame).then(() => super.release());
     }
 
     /** The innermost transaction of this runner that the calling code can mean. */
-    private ownPlace(): Place | undefined {
+    private ownPlace(): TransactionContext | undefined {
       if (this.begun.length < 2) return this.begun.at(0);
       // Parallel transaction() calls on one manager share the runner, and only the scope parts them.
-      const depth = Place.current(shared)?.frame.depth ?? Infinity;
-      const isMeant = (own: Place): boolean =>
+      const depth = TransactionContext.current(shared)?.frame.depth ?? Infinity;
+      const isMeant = (own: TransactionContext): boolean =>
         !(own instanceof Enclosure) || own.frame.depth <= depth;
       return this.begun.findLast(isMeant) ?? this.begun[0];
     }
 
     /** Where this runner's next statement is known to belong. */
-    private place(): Place | undefined {
-      const [current, own] = [Place.current(shared), this.ownPlace()];
+    private place(): TransactionContext | undefined {
+      const [current, own] = [TransactionContext.current(shared), this.ownPlace()];
       if (current && this.databaseConnectionPromise) this.leaveOwnConnection(current);
       if (!own || own.workspace !== current?.workspace) return own ?? current;
       return current.frame.depth > own.frame.depth ? current : own;
     }
 
     /** A guard's runner gives its connection back, or a pool of them would wait for each other. */
-    private leaveOwnConnection(place: Place): void {
+    private leaveOwnConnection(place: TransactionContext): void {
       if (this.ownsRealTransaction)
         throw cannotJoin(place, 'opened its transaction before the request');
       // Without its tenant's search_path or role, a statement could reach another tenant's rows.
@@ -196,7 +198,7 @@ export function joiningRunnerClass(
       this.databaseConnection = this.databaseConnectionPromise = undefined;
     }
 
-    private send(place: Place, query: unknown, values: unknown): unknown {
+    private send(place: TransactionContext, query: unknown, values: unknown): unknown {
       const { text: sql = query as string, submit } = query as { text?: string; submit?: unknown };
       if (submit || typeof values === 'function') {
         throw cannotJoin(place, 'handed pg a callback or a custom query');
@@ -213,7 +215,7 @@ export function joiningRunnerClass(
       return (await super.connect()).query(query, values);
     }
 
-    private forget(own: Place): void {
+    private forget(own: TransactionContext): void {
       if (this.begun.includes(own)) this.begun.splice(this.begun.indexOf(own), 1);
     }
 
@@ -244,10 +246,10 @@ export function joiningRunnerClass(
   };
 }
 
-export function cannotJoin({ workspace }: Place, why: string): Error {
+export function cannotJoin({ workspace }: TransactionContext, why: string): Error {
   const error = new Error(
     `A query runner that ${why} cannot join the request's transaction, ` +
       'which has a connection of its own. Make and set up the runner in the handler or an interceptor.',
   );
-  return workspace.statements.condemn(error);
+  return workspace.statements.markRollbackOnly(error);
 }

@@ -1,6 +1,6 @@
 import type { DataSource } from 'typeorm';
 import { runOutside } from '../postgres/transaction/outside.js';
-import type { Shared } from '../postgres/transaction/request-transaction.js';
+import type { StoreContext } from '../postgres/transaction/request-transaction.js';
 
 /** The public face of the class of that name in `@nestjs-cls/transactional`. */
 interface TransactionHost {
@@ -12,7 +12,11 @@ interface TransactionHost {
 const APART: unknown[] = ['REQUIRES_NEW', 'NOT_SUPPORTED', 'NEVER'];
 
 /** Makes a wish for a transaction of its own, or for none, mean `outsideTransaction()`. */
-export function joinNestjsCls(dataSource: DataSource, shared: Shared, providers: unknown[]): void {
+export function joinNestjsCls(
+  dataSource: DataSource,
+  shared: StoreContext,
+  providers: unknown[],
+): void {
   for (const host of new Set(providers.filter(isTransactionHost))) {
     if (host.tx !== dataSource.manager) continue;
     const { withTransaction, withoutTransaction } = host;

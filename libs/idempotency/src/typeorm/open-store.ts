@@ -1,6 +1,6 @@
 import type { DataSource } from 'typeorm';
 import type { IsolationLevel } from '../core/store.js';
-import type { Connection, PgPool } from '../postgres/connection/pg.js';
+import type { PooledClient, PgPool } from '../postgres/connection/pg.js';
 import { PostgresStore } from '../postgres/postgres.store.js';
 import { joinRequests } from './data-source-join.js';
 import { joinNestjsCls } from './nestjs-cls.js';
@@ -8,7 +8,7 @@ import { joinTypeormTransactional } from './typeorm-transactional.js';
 
 interface PostgresDriver {
   master: PgPool;
-  obtainMasterConnection(): Promise<Connection>;
+  obtainMasterConnection(): Promise<PooledClient>;
 }
 
 /** Opens the store on the data source's own pool, and makes that data source use its transactions. */
@@ -21,7 +21,7 @@ export async function openStore(
     schema?: string;
     isolationLevel?: IsolationLevel;
   };
-  const connect = (): Promise<Connection> => driver.obtainMasterConnection();
+  const connect = (): Promise<PooledClient> => driver.obtainMasterConnection();
   const store = await PostgresStore.connect({
     pool: driver.master,
     connect,

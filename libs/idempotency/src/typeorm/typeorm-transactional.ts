@@ -4,8 +4,8 @@ import type { DataSource } from 'typeorm';
 import { contained, logError } from '../core/log.js';
 import { leaveScopes } from '../core/scope.js';
 import { runOutside } from '../postgres/transaction/outside.js';
-import { Place } from '../postgres/transaction/transaction-context.js';
-import type { Shared } from '../postgres/transaction/request-transaction.js';
+import { TransactionContext } from '../postgres/transaction/transaction-context.js';
+import type { StoreContext } from '../postgres/transaction/request-transaction.js';
 
 // The library has no extension point, but its files call each other through their exports.
 interface Common {
@@ -20,7 +20,7 @@ interface Hooks {
 /** Where `addTransactionalDataSource()` leaves the name. */
 const MARKER = '@transactional/data-source';
 
-const joined = new WeakMap<DataSource, Shared>();
+const joined = new WeakMap<DataSource, StoreContext>();
 let isPatched = false;
 
 /**
@@ -29,7 +29,7 @@ let isPatched = false;
  */
 export async function joinTypeormTransactional(
   dataSource: DataSource,
-  shared: Shared,
+  shared: StoreContext,
 ): Promise<void> {
   const name = Reflect.get(dataSource, MARKER) as string | undefined;
   if (name === undefined) return;
@@ -72,12 +72,12 @@ function patch(common: Common, hooks: Hooks): void {
 
   hooks.runInNewHookContext = (context, work) => {
     const shared = joined.get(getDataSourceByName(lastName)!);
-    if (!shared || !Place.current(shared)) return runInNewHookContext(context, work);
+    if (!shared || !TransactionContext.current(shared)) return runInNewHookContext(context, work);
     const run = (): Promise<unknown> =>
       runInNewHookContext(context, async () => {
         const hook = getHookInContext(context);
         const result = await work();
-        holdBack(hook, Place.current(shared));
+        holdBack(hook, TransactionContext.current(shared));
         return result;
       });
     return wasOpen ? runOutside(shared, run) : run();
@@ -85,7 +85,7 @@ function patch(common: Common, hooks: Hooks): void {
 }
 
 /** Takes the listeners away before the library tells them of a commit that is only a release. */
-function holdBack(hook: EventEmitter, place: Place | undefined): void {
+function holdBack(hook: EventEmitter, place: TransactionContext | undefined): void {
   if (!place || hook.eventNames().length === 0) return;
   const [commit, rollback, end] = ['commit', 'rollback', 'end'].map(
     (event) => hook.listeners(event) as ((error?: Error) => unknown)[],

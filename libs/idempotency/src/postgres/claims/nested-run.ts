@@ -1,34 +1,34 @@
 import { ignore } from '../../core/async.js';
-import type { Effects } from '../../core/unit-of-work.js';
+import type { UnitOfWork } from '../../core/unit-of-work.js';
 import type { Claim, ClaimRequest, ClaimResult, NewRecord } from '../../core/store.js';
 import { refusalOf, transactionFailed } from '../errors.js';
 import type { Frame } from '../transaction/frame.js';
 import { type KeyTable, readWhole } from '../tables/key-table.js';
-import { keyLock } from '../locks/lock-id.js';
+import { lockIdOf } from '../locks/lock-id.js';
 import { runOutside } from '../transaction/outside.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
-import { Place, type Placed } from '../transaction/transaction-context.js';
+import { TransactionContext, type Placed } from '../transaction/transaction-context.js';
 import { rolledBack } from '../transaction/stragglers.js';
-import type { Workspace } from '../transaction/request-transaction.js';
+import type { RequestTransaction } from '../transaction/request-transaction.js';
 
 /** Each holds one of the server's few thousand lock slots until the commit. */
 const MAX_NESTED_RUNS = 1_000;
 
 /** `run()` inside a request: a frame, whose lock and record share the request's fate. */
-export class NestedRun implements Effects, Placed {
+export class NestedRun implements UnitOfWork, Placed {
   readonly isNested = true;
-  readonly place: Place;
-  private readonly workspace: Workspace;
+  readonly place: TransactionContext;
+  private readonly workspace: RequestTransaction;
   private readonly opening: Promise<void>;
   private frame?: Frame;
   private threwOnFault = false;
 
   constructor(
-    { workspace, frame }: Place,
+    { workspace, frame }: TransactionContext,
     private readonly keys: KeyTable,
   ) {
     this.workspace = workspace;
-    this.place = new Place(workspace, frame);
+    this.place = new TransactionContext(workspace, frame);
     // Opened at once, so that the request's commit waits for a run() that it did not await.
     this.opening = workspace.open(frame, 'run', this).then((own) => {
       if (!own) throw rolledBack("The request's transaction");
@@ -49,7 +49,7 @@ export class NestedRun implements Effects, Placed {
         `A request may make at most ${MAX_NESTED_RUNS} run() calls. Make them outside the request, or in batches.`,
       );
     }
-    const lock = keyLock(id!);
+    const lock = lockIdOf(id!);
     // The lookup is a statement of its own, so that its snapshot is taken after the lock. At the
     // stricter levels the snapshot is older than the lock, and only the probe can be trusted.
     const seesLatest = workspace.transaction.terms.isolationLevel.startsWith('READ');
@@ -105,7 +105,7 @@ export class NestedRun implements Effects, Placed {
   }
 
   onEnd(callback: (committed: boolean) => void): void {
-    this.workspace.onEnd(Place.frameIn(this.workspace) ?? this.place.frame, callback);
+    this.workspace.onEnd(TransactionContext.frameIn(this.workspace) ?? this.place.frame, callback);
   }
 
   outside<T>(work: () => T | Promise<T>): Promise<T> {
@@ -140,7 +140,7 @@ export class NestedRun implements Effects, Placed {
     const replies = await workspace.send(this.frame!, writes, [
       [
         `SELECT set_config('idempotency.role', current_setting('role'), true), set_config('role', $1, true)`,
-        workspace.shared.survey.role,
+        workspace.shared.serverInfo.role,
       ],
       ...statements,
       [`SELECT set_config('role', current_setting('idempotency.role'), true)`],

@@ -1,14 +1,14 @@
 import { ignore, within } from '../../core/async.js';
 import type { Claim, NewRecord, RecordId } from '../../core/store.js';
-import type { Hold } from '../locks/claim-queue.js';
+import type { KeyLock } from '../locks/claim-queue.js';
 import { SMALL_BYTES } from '../tables/key-table.js';
 import type { Statement } from '../connection/pipeline.js';
-import type { RequestEffects } from './request-unit-of-work.js';
+import type { RequestUnitOfWork } from './request-unit-of-work.js';
 import { type Found, RequestSteps } from './request-steps.js';
 import type { Tables } from '../tables/tables.js';
 
 interface Won extends Found {
-  hold: Hold;
+  keyLock: KeyLock;
 }
 
 /** A key that the lock connection holds, and the transactions that run under it. */
@@ -18,49 +18,49 @@ export class RequestClaim implements Claim {
   private readonly deadline: number;
 
   constructor(
-    private readonly effects: RequestEffects,
+    private readonly unitOfWork: RequestUnitOfWork,
     private readonly tables: Tables,
     private readonly won: Won,
   ) {
-    const id = won.hold.key?.id;
-    this.steps = id && new RequestSteps(effects.workspace, tables, id, won);
-    this.deadline = performance.now() + won.hold.timeoutMs;
-    effects.workspace.transaction.hold = won.hold;
+    const id = won.keyLock.key?.id;
+    this.steps = id && new RequestSteps(unitOfWork.workspace, tables, id, won);
+    this.deadline = performance.now() + won.keyLock.timeoutMs;
+    unitOfWork.workspace.transaction.keyLock = won.keyLock;
   }
 
   async commit(record: NewRecord): Promise<void> {
-    const { effects } = this;
+    const { unitOfWork } = this;
     const stepTable = this.steps?.table;
-    const { shared, transaction } = effects.workspace;
-    const { hold } = this.won;
-    const id = hold.key?.id;
+    const { shared, transaction } = unitOfWork.workspace;
+    const { keyLock } = this.won;
+    const id = keyLock.key?.id;
     const statements = id ? this.recording(id, record) : [];
     // At SERIALIZABLE, the predicate locks of a DELETE would make other operations fail.
     const deletesLater = transaction.terms.isolationLevel === 'SERIALIZABLE' && stepTable;
     if (stepTable && !deletesLater) statements.push(stepTable.delete(id!));
     try {
-      await effects.finish(statements, record.answer.body.length <= SMALL_BYTES);
-      if (deletesLater) await shared.locks.send(hold, [stepTable.delete(id!)]).catch(ignore);
+      await unitOfWork.finish(statements, record.answer.body.length <= SMALL_BYTES);
+      if (deletesLater) await shared.locks.send(keyLock, [stepTable.delete(id!)]).catch(ignore);
     } catch (error) {
       await this.unlock();
       throw error;
     }
-    shared.locks.release(hold);
+    shared.locks.release(keyLock);
   }
 
   commitFailure(record: NewRecord): Promise<void> {
-    this.effects.undo();
+    this.unitOfWork.undo();
     return this.commit(record);
   }
 
   async release(): Promise<void> {
-    this.effects.undo();
-    await this.effects.finish([], true).catch(ignore);
+    this.unitOfWork.undo();
+    await this.unitOfWork.finish([], true).catch(ignore);
     await this.unlockAfter(this.steps?.working);
   }
 
   async abandon(): Promise<void> {
-    const { workspace, attempts } = this.effects;
+    const { workspace, attempts } = this.unitOfWork;
     await workspace.end('aborted');
     await this.unlockAfter(
       workspace.stack.runningAttempts > 0 ? attempts.idle() : this.steps?.working,
@@ -86,8 +86,8 @@ export class RequestClaim implements Claim {
 
   /** Awaited, so that a retry on another instance finds the key free. */
   private unlock(): Promise<void> {
-    const { locks } = this.effects.workspace.shared;
-    locks.release(this.won.hold);
+    const { locks } = this.unitOfWork.workspace.shared;
+    locks.release(this.won.keyLock);
     return locks.flush();
   }
 }

@@ -5,11 +5,11 @@ import { refusalOf } from '../errors.js';
 import type { Frame } from '../transaction/frame.js';
 import { SMALL_BYTES } from '../tables/key-table.js';
 import type { Statement } from '../connection/pipeline.js';
-import { Place } from '../transaction/transaction-context.js';
+import { TransactionContext } from '../transaction/transaction-context.js';
 import type { StepTable } from '../tables/step-table.js';
 import { rolledBack } from '../transaction/stragglers.js';
 import type { Tables } from '../tables/tables.js';
-import type { Workspace } from '../transaction/request-transaction.js';
+import type { RequestTransaction } from '../transaction/request-transaction.js';
 
 /** Row locks take a transaction id too. */
 const HAS_WRITTEN: Statement = ['SELECT (pg_current_xact_id_if_assigned() IS NOT NULL)::text'];
@@ -33,7 +33,7 @@ export class RequestSteps implements StepLog {
   private last?: { operation: Operation; position: number; isFinished: boolean };
 
   constructor(
-    private readonly workspace: Workspace,
+    private readonly workspace: RequestTransaction,
     private readonly tables: Tables,
     private readonly id: RecordId,
     private readonly found: Found,
@@ -94,7 +94,10 @@ export class RequestSteps implements StepLog {
     const frame = await workspace.open(this.caller(), 'step');
     if (!frame) throw rolledBack("The request's transaction");
     try {
-      const result = await (this.working = enterScope(new Place(workspace, frame), work));
+      const result = await (this.working = enterScope(
+        new TransactionContext(workspace, frame),
+        work,
+      ));
       frame.announce(true);
       workspace.stack.resume(workspace.stack.pop(frame, 'released'));
       return result;
@@ -142,7 +145,7 @@ export class RequestSteps implements StepLog {
   }
 
   private caller(): Frame {
-    const frame = Place.frameIn(this.workspace);
+    const frame = TransactionContext.frameIn(this.workspace);
     if (frame) return frame;
     throw new Error('step() cannot be called in outsideTransaction() or afterCommit().');
   }

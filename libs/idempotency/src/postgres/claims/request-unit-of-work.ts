@@ -1,20 +1,20 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { Activity } from '../../core/async.js';
-import type { Effects } from '../../core/unit-of-work.js';
+import type { UnitOfWork } from '../../core/unit-of-work.js';
 import { logger } from '../../core/log.js';
 import { enterScope } from '../../core/scope.js';
 import { refusalOf } from '../errors.js';
 import type { Frame } from '../transaction/frame.js';
 import { runOutside } from '../transaction/outside.js';
 import type { Statement } from '../connection/pipeline.js';
-import { Place, type Placed } from '../transaction/transaction-context.js';
+import { TransactionContext, type Placed } from '../transaction/transaction-context.js';
 import { rolledBack } from '../transaction/stragglers.js';
-import type { Workspace } from '../transaction/request-transaction.js';
+import type { RequestTransaction } from '../transaction/request-transaction.js';
 
 /** What a request, a message or an outermost `run()` writes: a workspace, from its root. */
-export class RequestEffects implements Effects, Placed {
+export class RequestUnitOfWork implements UnitOfWork, Placed {
   readonly isNested = false;
-  readonly place: Place;
+  readonly place: TransactionContext;
   /** The attempts whose handler has not ended. */
   readonly attempts = new Activity();
   private running?: Frame;
@@ -25,8 +25,8 @@ export class RequestEffects implements Effects, Placed {
   private failure?: 'undone' | 'mixed';
   private closedIn?: Frame;
 
-  constructor(readonly workspace: Workspace) {
-    this.place = new Place(workspace, workspace.stack.root);
+  constructor(readonly workspace: RequestTransaction) {
+    this.place = new TransactionContext(workspace, workspace.stack.root);
   }
 
   get isLost(): boolean {
@@ -46,7 +46,7 @@ export class RequestEffects implements Effects, Placed {
     this.attempts.begin();
     try {
       // The handler's end may follow from a statement that ran in another request's transaction.
-      return await enterScope(new Place(workspace, frame), work).finally(() =>
+      return await enterScope(new TransactionContext(workspace, frame), work).finally(() =>
         workspace.waitForWaker(true),
       );
     } catch (error) {
@@ -147,6 +147,6 @@ export class RequestEffects implements Effects, Placed {
   }
 
   private caller(): Frame {
-    return Place.frameIn(this.workspace) ?? this.place.frame;
+    return TransactionContext.frameIn(this.workspace) ?? this.place.frame;
   }
 }

@@ -1,14 +1,14 @@
 import { ignore, LATE, within } from '../../core/async.js';
 import { logError } from '../../core/log.js';
 import { isDriverTimeout, type PgError, READ_ONLY, sqlState } from '../errors.js';
-import { type Packet, type Reply, sendPacket, type Statement } from './pipeline.js';
+import { type Pipeline, type Reply, sendPipeline, type Statement } from './pipeline.js';
 import type { PgClient } from './pg.js';
 
 /** A `ROLLBACK` takes no time on a live connection; after this long it is closed instead. */
-export const ROLLBACK_PATIENCE_MS = 5_000;
+export const ROLLBACK_TIMEOUT_MS = 5_000;
 
 /** One connection, used for one packet at a time. It goes back outside any transaction, or is closed. */
-export class Lease {
+export class Connection {
   /** Why the connection can no longer be used. */
   lost?: Error;
   /** Why its next user must not get it, as when it holds a setting or a lock. */
@@ -39,11 +39,11 @@ export class Lease {
     return !!this.lentUnder;
   }
 
-  exchange(packet: Packet): Promise<unknown> {
+  exchange(pipeline: Pipeline): Promise<unknown> {
     return new Promise((resolve, reject) => {
       if (this.isReturned) return reject(this.lost ?? new Error('The connection was returned'));
       this.interrupt = reject;
-      sendPacket(this.client, packet).then(resolve, (error: Error) => {
+      sendPipeline(this.client, pipeline).then(resolve, (error: Error) => {
         reject(error);
         // The server may have been demoted, and a new connection may reach its successor.
         if (sqlState(error) === READ_ONLY) this.closeBecause = error;
@@ -53,8 +53,8 @@ export class Lease {
   }
 
   /** Closes the connection if no reply has come in time. */
-  async sendWithin(ms: number, ours: Statement[], replies: Reply[] = []): Promise<Reply[]> {
-    if ((await within(ms, this.exchange({ ours, replies }))) !== LATE) return replies;
+  async sendWithin(ms: number, internal: Statement[], replies: Reply[] = []): Promise<Reply[]> {
+    if ((await within(ms, this.exchange({ internal, replies }))) !== LATE) return replies;
     const error = new Error(`The database did not answer within ${Math.round(ms)} ms`);
     this.destroy(error);
     throw error;
@@ -75,7 +75,7 @@ export class Lease {
 
   async rollBack(): Promise<void> {
     try {
-      await this.sendWithin(ROLLBACK_PATIENCE_MS, [this.ending('ROLLBACK')]);
+      await this.sendWithin(ROLLBACK_TIMEOUT_MS, [this.ending('ROLLBACK')]);
       this.release();
     } catch (error) {
       this.destroy(error as Error);

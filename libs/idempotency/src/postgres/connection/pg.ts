@@ -20,13 +20,13 @@ export interface PgPool {
   end(): Promise<void>;
 }
 
-export type Connection = [client: PgClient, release: (closeBecause?: Error) => void];
+export type PooledClient = [client: PgClient, release: (closeBecause?: Error) => void];
 
 /** What a data layer tells the store about the app's database. */
 export interface Database {
   /** The app's own, to the primary. */
   pool: PgPool;
-  connect(): Promise<Connection>;
+  connect(): Promise<PooledClient>;
   schema?: string;
   isolationLevel?: IsolationLevel;
 }

@@ -21,9 +21,9 @@ export interface AppQuery {
 }
 
 /** Statements of ours and then, perhaps, one of the app's. An error skips the rest. */
-export interface Packet {
-  ours: Statement[];
-  theirs?: AppQuery;
+export interface Pipeline {
+  internal: Statement[];
+  app?: AppQuery;
   /** Filled as they arrive, so that after an error their number tells which statement failed. */
   replies: Reply[];
 }
@@ -48,26 +48,26 @@ declare class PgQuery {
   handleCommandComplete(message: { text: string }, wire: Wire): void;
 }
 
-type PacketQuery = new (
-  packet: Packet,
+type PipelineQuery = new (
+  pipeline: Pipeline,
   prepared: Set<string> | undefined,
   callback: Callback,
 ) => PgQuery;
 
 /** A subclass, since pipeline mode refuses other custom queries. */
-function packetQueryClass(Query: typeof PgQuery): PacketQuery {
+function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
   return class extends Query {
     /** Still unnamed to pg. With no name, OpenTelemetry's SQL commenter sends a plain copy instead. */
     readonly name = '';
     private ourRows: Row[] = [];
 
     constructor(
-      private readonly packet: Packet,
+      private readonly pipeline: Pipeline,
       private readonly prepared: Set<string> | undefined,
       callback: Callback,
     ) {
-      const { ours, theirs } = packet;
-      super(theirs?.query ?? ours.map(([text]) => text).join('; '), theirs?.values, callback);
+      const { internal, app } = pipeline;
+      super(app?.query ?? internal.map(([text]) => text).join('; '), app?.values, callback);
     }
 
     override requiresPreparation(): boolean {
@@ -77,7 +77,7 @@ function packetQueryClass(Query: typeof PgQuery): PacketQuery {
     override submit(wire: Wire): Error | null {
       wire.stream.cork();
       try {
-        for (const [text, ...values] of this.packet.ours) {
+        for (const [text, ...values] of this.pipeline.internal) {
           const name = this.prepared && nameOf(text);
           if (!name) wire.parse({ text });
           else if (!this.prepared.has(name)) {
@@ -88,7 +88,7 @@ function packetQueryClass(Query: typeof PgQuery): PacketQuery {
           wire.bind({ statement: name, values });
           wire.execute({});
         }
-        if (this.packet.theirs) return super.submit(wire);
+        if (this.pipeline.app) return super.submit(wire);
         wire.sync();
         return null;
       } finally {
@@ -105,38 +105,38 @@ function packetQueryClass(Query: typeof PgQuery): PacketQuery {
       if (!this.isAtOurs) return super.handleCommandComplete(message, wire);
       const words = message.text.split(' ');
       const rowCount = Number(words.at(-1)) || 0;
-      this.packet.replies.push({ command: words[0], rowCount, rows: this.ourRows });
+      this.pipeline.replies.push({ command: words[0], rowCount, rows: this.ourRows });
       this.ourRows = [];
     }
 
     private get isAtOurs(): boolean {
-      return this.packet.replies.length < this.packet.ours.length;
+      return this.pipeline.replies.length < this.pipeline.internal.length;
     }
   };
 }
 
-const classes = new WeakMap<object, PacketQuery>();
+const classes = new WeakMap<object, PipelineQuery>();
 
 /** Resolves to the result of the app's statement. It takes one round trip where pg allows that. */
-export function sendPacket(client: PgClient, packet: Packet): Promise<unknown> {
-  const { ours, theirs, replies } = packet;
-  if (theirs && ours.length === 0) return client.query(theirs.query, theirs.values);
-  if (!client.connection) return sendInTurn(client, packet);
-  if (theirs && !isSingle(theirs)) {
-    return sendPacket(client, { ours, replies }).then(() =>
-      client.query(theirs.query, theirs.values),
+export function sendPipeline(client: PgClient, pipeline: Pipeline): Promise<unknown> {
+  const { internal, app, replies } = pipeline;
+  if (app && internal.length === 0) return client.query(app.query, app.values);
+  if (!client.connection) return sendInTurn(client, pipeline);
+  if (app && !isSingle(app)) {
+    return sendPipeline(client, { internal, replies }).then(() =>
+      client.query(app.query, app.values),
     );
   }
   const { Query } = client.constructor as unknown as { Query: typeof PgQuery };
-  if (!classes.has(Query)) classes.set(Query, packetQueryClass(Query));
+  if (!classes.has(Query)) classes.set(Query, pipelineQueryClass(Query));
   return new Promise((resolve, reject) => {
     const prepared = preparedNames(client);
     const settle: Callback = (error, result) => {
       if (!error) return resolve(result);
-      if (replies.length < ours.length) forgetPrepared(client, error);
+      if (replies.length < internal.length) forgetPrepared(client, error);
       reject(error);
     };
-    void client.query(new (classes.get(Query)!)(packet, prepared, settle));
+    void client.query(new (classes.get(Query)!)(pipeline, prepared, settle));
   });
 }
 
@@ -147,12 +147,15 @@ function isSingle({ query, values }: AppQuery): boolean {
 }
 
 /** pg-native accepts no custom queries, and sends a Buffer as if it were text. */
-async function sendInTurn(client: PgClient, { ours, theirs, replies }: Packet): Promise<unknown> {
-  for (const [text, ...given] of ours) {
+async function sendInTurn(
+  client: PgClient,
+  { internal, app, replies }: Pipeline,
+): Promise<unknown> {
+  for (const [text, ...given] of internal) {
     const values = given.map((each) =>
       Buffer.isBuffer(each) ? `\\x${each.toString('hex')}` : each,
     );
     replies.push((await client.query({ text, values, rowMode: 'array' })) as Reply);
   }
-  return theirs && client.query(theirs.query, theirs.values);
+  return app && client.query(app.query, app.values);
 }

@@ -1,7 +1,7 @@
 import { Activity, ignore, LATE, within } from '../../core/async.js';
 import { FairQueue } from '../../core/fair-queue.js';
 import type { IsolationLevel } from '../../core/store.js';
-import { Lease } from './connection.js';
+import { Connection } from './connection.js';
 import type { Reply, Statement } from './pipeline.js';
 import type { Database } from './pg.js';
 import { allowPreparing } from './prepared.js';
@@ -23,7 +23,7 @@ interface Wish {
 export interface Lender {
   /** Whether connections go through a pooler, where `BEGIN` can wait for a server. */
   readonly isPooled: boolean;
-  lend(): Promise<Lease | undefined>;
+  lend(): Promise<Connection | undefined>;
 }
 
 /** Leases connections of the app's own pool. One is left to other routes, and clients take turns. */
@@ -45,7 +45,7 @@ export class Pool {
   }
 
   /** For a request's transaction. */
-  async lease(wish: Wish, lender: Lender): Promise<Lease> {
+  async lease(wish: Wish, lender: Lender): Promise<Connection> {
     const connectTimeoutMs = this.database.pool.options.connectionTimeoutMillis || Infinity;
     const patienceMs = Math.min(wish.patienceMs, connectTimeoutMs);
     const deadline = performance.now() + patienceMs;
@@ -90,10 +90,10 @@ export class Pool {
     }
   }
 
-  async connect(): Promise<Lease> {
+  async connect(): Promise<Connection> {
     const [client, release] = await this.database.connect();
     this.leases.begin();
-    return new Lease(client, (closeBecause) => {
+    return new Connection(client, (closeBecause) => {
       release(closeBecause);
       this.leases.end();
     });
@@ -107,11 +107,11 @@ export class Pool {
    * Lock connections can pin all of a pooler's servers, and guards can hold all of the pool while
    * they wait for their own handlers. No connection would ever come free.
    */
-  private async connectOrBorrow(wish: Wish, lender: Lender, deadline: number): Promise<Lease> {
+  private async connectOrBorrow(wish: Wish, lender: Lender, deadline: number): Promise<Connection> {
     const connecting = lender.isPooled ? this.connectAndBegin(wish) : this.connect();
     // A commit that fails ends the chain, and the pooler would hand our locks to its next client.
     const mayBorrow = !lender.isPooled || wish.isolationLevel !== 'SERIALIZABLE';
-    let own: Lease | undefined;
+    let own: Connection | undefined;
     try {
       for (;;) {
         const remainingMs = deadline - performance.now();
@@ -134,7 +134,7 @@ export class Pool {
     }
   }
 
-  private async connectAndBegin({ isolationLevel, patienceMs }: Wish): Promise<Lease> {
+  private async connectAndBegin({ isolationLevel, patienceMs }: Wish): Promise<Connection> {
     const lease = await this.connect();
     try {
       await lease.sendWithin(patienceMs, [[`BEGIN ISOLATION LEVEL ${isolationLevel}`]]);

@@ -11,7 +11,7 @@ import { prepared } from './prepared.js';
 /** From weakest to strongest. */
 const DURABILITY = `'{off,local,remote_write,on,remote_apply}'::text[]`;
 
-export interface Survey {
+export interface ServerInfo {
   isolationLevel: IsolationLevel;
   isPooled: boolean;
   /** The app's own `idle_in_transaction_session_timeout`, or infinity. */
@@ -23,7 +23,7 @@ export interface Survey {
 }
 
 /** Learns what the requests' transactions need to know of the server. */
-export async function survey(pool: Pool, database: Database): Promise<Survey> {
+export async function readServerInfo(pool: Pool, database: Database): Promise<ServerInfo> {
   const lease = await pool.connect();
   const ownProcess = String(lease.client.processID);
   const sql = `SELECT upper(current_setting('default_transaction_isolation')), current_setting('role'),

@@ -1,11 +1,11 @@
 import { type Deferred, deferred } from '../../core/async.js';
 import { FairQueue } from '../../core/fair-queue.js';
 import type { RecordId } from '../../core/store.js';
-import { isPassing } from '../errors.js';
+import { isTransient } from '../errors.js';
 import type { Lookup } from '../tables/key-table.js';
 
 /** The right to run one key. A request without a key has one too, which locks nothing. */
-export interface Hold {
+export interface KeyLock {
   readonly key?: { id: RecordId; lock: string };
   readonly timeoutMs: number;
   /** The session under which the key was last locked. */
@@ -22,7 +22,7 @@ export interface Claimed {
 }
 
 export interface Claiming extends Deferred<Claimed> {
-  hold: Hold;
+  keyLock: KeyLock;
   /** It was in a batch whose connection broke. */
   isRetry?: boolean;
 }
@@ -37,14 +37,14 @@ export class ClaimQueue {
     return this.suspects.length === 0 && this.claims.isEmpty;
   }
 
-  add(hold: Hold): Promise<Claimed> {
-    const claiming = { ...deferred<Claimed>(), hold };
+  add(keyLock: KeyLock): Promise<Claimed> {
+    const claiming = { ...deferred<Claimed>(), keyLock };
     this.push(claiming);
     return claiming.promise;
   }
 
   push(claiming: Claiming): void {
-    this.claims.push(claiming.hold.key?.id.clientId, claiming);
+    this.claims.push(claiming.keyLock.key?.id.clientId, claiming);
   }
 
   take(max: number): Claiming[] {
@@ -56,7 +56,7 @@ export class ClaimQueue {
 
   /** The server refused a statement that all of them share. */
   blame(batch: Claiming[], cause: unknown): void {
-    if (batch.length > 1 && !isPassing(cause)) this.suspects.push(...batch);
+    if (batch.length > 1 && !isTransient(cause)) this.suspects.push(...batch);
     else for (const { reject } of batch) reject(cause);
   }
 

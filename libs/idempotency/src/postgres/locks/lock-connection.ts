@@ -1,12 +1,12 @@
 import { ignore, LATE, within } from '../../core/async.js';
 import { sqlState } from '../errors.js';
-import { Lease, ROLLBACK_PATIENCE_MS } from '../connection/connection.js';
+import { Connection, ROLLBACK_TIMEOUT_MS } from '../connection/connection.js';
 import { newToken } from './lock-id.js';
 import { SERVER_TIMEOUT_MARGIN_MS, unlockAllBut } from './lock-statements.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
 import type { PgPool } from '../connection/pg.js';
 import { allowPreparing } from '../connection/prepared.js';
-import type { Survey } from '../connection/server-info.js';
+import type { ServerInfo } from '../connection/server-info.js';
 
 /** Well under the shortest idle timeout that we set. A gap can last two beats. */
 const HEARTBEAT_MS = 300;
@@ -39,14 +39,14 @@ export class LockConnection {
   /** Set while the chain lasts. */
   token?: string;
   private readonly pool: PgPool;
-  private lease?: Lease;
+  private lease?: Connection;
   private heartbeat?: NodeJS.Timeout;
   private wasUsed = false;
   private wasLent = false;
 
   constructor(
     appPool: PgPool,
-    private readonly server: Survey,
+    private readonly server: ServerInfo,
     private readonly owner: LockOwner,
   ) {
     const { options } = appPool;
@@ -86,7 +86,7 @@ export class LockConnection {
       if (!isContained || lease.closeBecause) return this.lose(error as Error, lease);
       const kept = unlockAllBut([this.token!, ...this.owner.heldLocks()]);
       await lease
-        .sendWithin(ROLLBACK_PATIENCE_MS, [['ROLLBACK AND CHAIN'], kept, ...chain])
+        .sendWithin(ROLLBACK_TIMEOUT_MS, [['ROLLBACK AND CHAIN'], kept, ...chain])
         .catch(() => this.lose(error as Error, lease));
       throw new BatchError(index, error);
     }
@@ -99,11 +99,11 @@ export class LockConnection {
   }
 
   /** For one request's transaction. Nothing may be sent until `onReturn` is called. */
-  lend(onReturn: () => void): Lease | undefined {
+  lend(onReturn: () => void): Connection | undefined {
     const own = this.lease;
     if (!own) return undefined;
     this.wasLent = true;
-    const loan = new Lease(own.client, (closeBecause) => {
+    const loan = new Connection(own.client, (closeBecause) => {
       if (closeBecause) own.destroy(closeBecause);
       onReturn();
     });
@@ -113,7 +113,7 @@ export class LockConnection {
   }
 
   /** Without a pooler, a starved request can have a second connection, and holds up no claim. */
-  spare(): Promise<Lease> {
+  spare(): Promise<Connection> {
     return this.connect(SPARE_PATIENCE_MS);
   }
 
@@ -148,7 +148,7 @@ export class LockConnection {
     ];
   }
 
-  private async connect(patienceMs: number): Promise<Lease> {
+  private async connect(patienceMs: number): Promise<Connection> {
     const connecting = this.pool.connect();
     const client = await within(patienceMs, connecting);
     if (client === LATE) {
@@ -156,10 +156,10 @@ export class LockConnection {
       throw new Error('The database accepted no connection in time');
     }
     if (!this.server.isPooled) allowPreparing(client);
-    return new Lease(client, (closeBecause) => client.release(closeBecause));
+    return new Connection(client, (closeBecause) => client.release(closeBecause));
   }
 
-  private async open(patienceMs: number): Promise<Lease> {
+  private async open(patienceMs: number): Promise<Connection> {
     const lease = await this.connect(patienceMs);
     lease.onLost = () => {
       const { token } = this;
@@ -169,7 +169,7 @@ export class LockConnection {
     return lease;
   }
 
-  private lose(error: Error, lease: Lease): never {
+  private lose(error: Error, lease: Connection): never {
     lease.destroy(error);
     throw error;
   }

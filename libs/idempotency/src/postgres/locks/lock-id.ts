@@ -8,7 +8,7 @@ function lockId(...parts: string[]): string {
 }
 
 /** A collision only makes one key wait for another; the primary key decides what is a duplicate. */
-export function keyLock({ clientId, key }: RecordId): string {
+export function lockIdOf({ clientId, key }: RecordId): string {
   return lockId('lock', clientId, key);
 }
 

@@ -1,15 +1,15 @@
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import { type Deferred, deferred, ignore } from '../../core/async.js';
 import { leaveScopes } from '../../core/scope.js';
-import { type Claimed, type Claiming, ClaimQueue, type Hold } from './claim-queue.js';
+import { type Claimed, type Claiming, ClaimQueue, type KeyLock } from './claim-queue.js';
 import { type KeyTable, readLookups } from '../tables/key-table.js';
-import type { Lease } from '../connection/connection.js';
+import type { Connection } from '../connection/connection.js';
 import { BatchError, LockConnection, type LockOwner } from './lock-connection.js';
 import { CHECK_DEFERRED, tryKeys, unlockKeys } from './lock-statements.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
 import type { PgPool } from '../connection/pg.js';
 import type { Lender, Pool } from '../connection/pool.js';
-import type { Survey } from '../connection/server-info.js';
+import type { ServerInfo } from '../connection/server-info.js';
 
 const MAX_BATCH = 100;
 
@@ -27,20 +27,20 @@ const TURN_MS = 1_000;
 
 interface Task extends Deferred<Reply[] | undefined> {
   statements: Statement[];
-  hold: Hold;
+  keyLock: KeyLock;
 }
 
 /**
  * Locks and looks up all the keys of an instance on one connection. Each round trip carries every
  * waiting unlock, then every try-lock, then their lookups, then the small writes.
  */
-export class LockSession implements LockOwner, Lender {
+export class LockManager implements LockOwner, Lender {
   readonly isPooled: boolean;
   private readonly connection: LockConnection;
-  private readonly held = new Map<string, Hold>();
+  private readonly held = new Map<string, KeyLock>();
   private readonly claims = new ClaimQueue();
   private readonly tasks: Task[] = [];
-  private readonly loans: Deferred<Lease | undefined>[] = [];
+  private readonly loans: Deferred<Connection | undefined>[] = [];
   private unlocks: string[] = [];
   private flushed?: Deferred<void>;
   private linger?: NodeJS.Timeout;
@@ -50,7 +50,7 @@ export class LockSession implements LockOwner, Lender {
 
   constructor(
     appPool: PgPool,
-    server: Survey,
+    server: ServerInfo,
     private readonly keys: KeyTable,
     private readonly pool: Pick<Pool, 'isCrowded'>,
   ) {
@@ -63,33 +63,33 @@ export class LockSession implements LockOwner, Lender {
   }
 
   /** Also locks a held key again after the connection was lost. */
-  claim(hold: Hold): Promise<Claimed> {
+  claim(keyLock: KeyLock): Promise<Claimed> {
     if (this.isClosed) return Promise.reject(new Error('The app is shutting down'));
     this.schedule();
-    return this.claims.add(hold);
+    return this.claims.add(keyLock);
   }
 
   /** A transaction has found the hold's session dead, perhaps before we have. */
-  async reclaim(hold: Hold, deadToken: string): Promise<void> {
+  async reclaim(keyLock: KeyLock, deadToken: string): Promise<void> {
     if (deadToken === this.connection.token) this.connection.drop(new Error('Its locks are gone'));
-    await this.claim(hold);
+    await this.claim(keyLock);
   }
 
   /** Commits the statements under the key's lock. Resolves to nothing, unsent, if that is gone. */
-  send(hold: Hold, statements: Statement[]): Promise<Reply[] | undefined> {
+  send(keyLock: KeyLock, statements: Statement[]): Promise<Reply[] | undefined> {
     if (this.isPooled) statements = [...statements, CHECK_DEFERRED];
-    const task = { ...deferred<Reply[] | undefined>(), hold, statements };
+    const task = { ...deferred<Reply[] | undefined>(), keyLock, statements };
     this.tasks.push(task);
     this.schedule();
     return task.promise;
   }
 
-  release(hold: Hold): void {
-    hold.isReleased = true;
-    const lock = hold.key?.lock;
-    if (lock && this.held.get(lock) === hold) {
+  release(keyLock: KeyLock): void {
+    keyLock.isReleased = true;
+    const lock = keyLock.key?.lock;
+    if (lock && this.held.get(lock) === keyLock) {
       this.held.delete(lock);
-      if (hold.token === this.connection.token) this.unlocks.push(lock);
+      if (keyLock.token === this.connection.token) this.unlocks.push(lock);
     }
     this.flushSoon();
   }
@@ -101,9 +101,9 @@ export class LockSession implements LockOwner, Lender {
     return (this.flushed ??= deferred()).promise;
   }
 
-  lend(): Promise<Lease | undefined> {
+  lend(): Promise<Connection | undefined> {
     if (!this.isPooled) return this.connection.spare();
-    const loan = deferred<Lease | undefined>();
+    const loan = deferred<Connection | undefined>();
     this.loans.push(loan);
     this.schedule();
     return loan.promise;
@@ -120,7 +120,8 @@ export class LockSession implements LockOwner, Lender {
     this.unlocks = [];
     // Claims that were held back for another instance's turn can go now.
     this.schedule();
-    for (const hold of this.held.values()) if (hold.token === token) void this.regain(hold);
+    for (const keyLock of this.held.values())
+      if (keyLock.token === token) void this.regain(keyLock);
   }
 
   onHeartbeat(): void {
@@ -133,9 +134,12 @@ export class LockSession implements LockOwner, Lender {
     );
   }
 
-  private async regain(hold: Hold): Promise<void> {
-    while (this.held.get(hold.key!.lock) === hold && hold.token !== this.connection.token) {
-      const claimed = await this.claim(hold).catch(ignore);
+  private async regain(keyLock: KeyLock): Promise<void> {
+    while (
+      this.held.get(keyLock.key!.lock) === keyLock &&
+      keyLock.token !== this.connection.token
+    ) {
+      const claimed = await this.claim(keyLock).catch(ignore);
       if (!claimed?.isWon) await sleep(REGAIN_MS, undefined, { ref: false });
     }
   }
@@ -167,7 +171,7 @@ export class LockSession implements LockOwner, Lender {
     this.running = undefined;
   }
 
-  private async lendTo(borrower: Deferred<Lease | undefined>): Promise<void> {
+  private async lendTo(borrower: Deferred<Connection | undefined>): Promise<void> {
     const returned = deferred();
     const loan = this.connection.lend(returned.resolve);
     borrower.resolve(loan);
@@ -180,21 +184,21 @@ export class LockSession implements LockOwner, Lender {
   }
 
   private takeTasks(): Task[] {
-    return this.tasks.splice(0, MAX_BATCH).filter(({ hold, resolve }) => {
-      if (!hold.isReleased && hold.token === this.connection.token) return true;
+    return this.tasks.splice(0, MAX_BATCH).filter(({ keyLock, resolve }) => {
+      if (!keyLock.isReleased && keyLock.token === this.connection.token) return true;
       return void resolve(undefined);
     });
   }
 
   /** Locks are re-entrant on one connection, so only this can keep out a second local owner. */
-  private contenders(claims: Claiming[]): Map<string, Hold> {
-    const wanted = new Map<string, Hold>();
-    for (const { hold } of claims) {
-      const lock = hold.key?.lock;
-      if (!lock || hold.isReleased || wanted.has(lock)) continue;
+  private contenders(claims: Claiming[]): Map<string, KeyLock> {
+    const wanted = new Map<string, KeyLock>();
+    for (const { keyLock } of claims) {
+      const lock = keyLock.key?.lock;
+      if (!lock || keyLock.isReleased || wanted.has(lock)) continue;
       const owner = this.held.get(lock);
-      if (!owner || (owner === hold && hold.token !== this.connection.token))
-        wanted.set(lock, hold);
+      if (!owner || (owner === keyLock && keyLock.token !== this.connection.token))
+        wanted.set(lock, keyLock);
     }
     return wanted;
   }
@@ -210,14 +214,14 @@ export class LockSession implements LockOwner, Lender {
     if (claims.length > 0) {
       statements.push(tryKeys([...wanted].map(([lock, { isCovered }]) => ({ lock, isCovered }))));
       // A statement of its own, so that its snapshot is taken after the locks.
-      statements.push(this.keys.lookUp(claims.map(({ hold }) => hold.key?.id)));
+      statements.push(this.keys.lookUp(claims.map(({ keyLock }) => keyLock.key?.id)));
     }
     const tasksAt = statements.length;
     for (const task of tasks) statements.push(...task.statements);
 
     let timeoutMs = 0;
-    for (const hold of held.values()) timeoutMs = Math.max(timeoutMs, hold.timeoutMs);
-    for (const { hold } of claims) timeoutMs = Math.max(timeoutMs, hold.timeoutMs);
+    for (const keyLock of held.values()) timeoutMs = Math.max(timeoutMs, keyLock.timeoutMs);
+    for (const { keyLock } of claims) timeoutMs = Math.max(timeoutMs, keyLock.timeoutMs);
     try {
       if (!connection.token && claims.length === 0) return;
       const replies = await connection.send(statements, held.size + claims.length > 0, timeoutMs);
@@ -235,7 +239,7 @@ export class LockSession implements LockOwner, Lender {
 
   private settle(
     claims: Claiming[],
-    wanted: Map<string, Hold>,
+    wanted: Map<string, KeyLock>,
     tried: Reply,
     lookups: Reply,
   ): void {
@@ -247,15 +251,15 @@ export class LockSession implements LockOwner, Lender {
     }
     const won = new Set([...wanted.values()].filter((_, index) => results![index] === '1'));
     const found = readLookups(lookups);
-    for (const [index, { hold, resolve }] of claims.entries()) {
+    for (const [index, { keyLock, resolve }] of claims.entries()) {
       const lookup = found.get(index) ?? 'absent';
       const isFinished = typeof lookup !== 'string' || lookup === 'large';
-      const isLocked = won.delete(hold);
-      const isWon = !hold.key || (isLocked && !isFinished && !hold.isReleased);
+      const isLocked = won.delete(keyLock);
+      const isWon = !keyLock.key || (isLocked && !isFinished && !keyLock.isReleased);
       if (isLocked && isWon) {
-        hold.token = this.connection.token;
-        this.held.set(hold.key!.lock, hold);
-      } else if (isLocked) this.unlocks.push(hold.key!.lock);
+        keyLock.token = this.connection.token;
+        this.held.set(keyLock.key!.lock, keyLock);
+      } else if (isLocked) this.unlocks.push(keyLock.key!.lock);
       resolve({ isWon, found: lookup });
     }
   }

@@ -2,7 +2,7 @@ import type { Frame } from '../transaction/frame.js';
 import type { AppQuery } from '../connection/pipeline.js';
 import { haveLostRows, readAgain } from './readings.js';
 import type { AppStatement } from '../transaction/statement-runner.js';
-import type { Transaction } from '../transaction/lazy-transaction.js';
+import type { LazyTransaction } from '../transaction/lazy-transaction.js';
 
 /** Past this many, a write is checked against the latest locks only, or the cost would be quadratic. */
 const CHECKS_IN_FULL = 2_000;
@@ -27,7 +27,7 @@ export class LockWatch {
   private checks = 0;
 
   constructor(
-    private readonly transaction: Transaction,
+    private readonly transaction: LazyTransaction,
     private readonly onBypass: () => void,
   ) {}
 

@@ -83,7 +83,7 @@ interface InnerTransaction {
  * An inner transaction is only a savepoint, so Postgres ends nothing with it. This ends what a real
  * transaction would have, and remembers the settings that the request's other transactions need.
  */
-export class LocalState {
+export class SessionState {
   /** The connection holds something that the next request must not inherit. */
   changedSession = false;
   private readonly levels = new Map<Frame, InnerTransaction>();

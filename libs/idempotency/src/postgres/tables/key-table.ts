@@ -1,5 +1,5 @@
 import type { AnswerHeaders, NewRecord, RecordId, StoredRecord } from '../../core/store.js';
-import { keyLock, PRUNE_LOCK } from '../locks/lock-id.js';
+import { lockIdOf, PRUNE_LOCK } from '../locks/lock-id.js';
 import type { Reply, Row, Statement } from '../connection/pipeline.js';
 import { prepared } from '../connection/prepared.js';
 
@@ -65,7 +65,7 @@ export class KeyTable {
        WHERE pg_try_advisory_xact_lock($3) ON CONFLICT DO NOTHING`,
       id.clientId,
       id.key,
-      keyLock(id),
+      lockIdOf(id),
     ];
   }
 
@@ -106,7 +106,7 @@ export class KeyTable {
          AND CASE WHEN ${IS_MARKER} THEN pg_try_advisory_xact_lock($3) ELSE NOT ${EXPIRED} END`,
       id.clientId,
       id.key,
-      keyLock(id),
+      lockIdOf(id),
     ];
   }
 

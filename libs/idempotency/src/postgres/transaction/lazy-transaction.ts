@@ -1,23 +1,23 @@
 import { ignore } from '../../core/async.js';
 import { unavailable } from '../../core/exception.js';
 import type { IsolationLevel } from '../../core/store.js';
-import type { Hold } from '../locks/claim-queue.js';
+import type { KeyLock } from '../locks/claim-queue.js';
 import { FENCE, sqlState, STATEMENT_IS_GONE } from '../errors.js';
-import { type Lease, ROLLBACK_PATIENCE_MS } from '../connection/connection.js';
-import type { LockSession } from '../locks/lock-manager.js';
+import { type Connection, ROLLBACK_TIMEOUT_MS } from '../connection/connection.js';
+import type { LockManager } from '../locks/lock-manager.js';
 import { CHECK_DEFERRED, SERVER_TIMEOUT_MARGIN_MS } from '../locks/lock-statements.js';
-import type { AppQuery, Packet, Reply, Statement } from '../connection/pipeline.js';
+import type { AppQuery, Pipeline, Reply, Statement } from '../connection/pipeline.js';
 import type { Pool } from '../connection/pool.js';
 import { rolledBack } from './stragglers.js';
-import type { Survey } from '../connection/server-info.js';
+import type { ServerInfo } from '../connection/server-info.js';
 
 /** How long a rollback waits for a statement that is running, before it closes the connection. */
 const STRAGGLER_GRACE_MS = 250;
 
 export interface Server {
   pool: Pool;
-  locks: LockSession;
-  survey: Survey;
+  locks: LockManager;
+  serverInfo: ServerInfo;
 }
 
 export interface TransactionTerms {
@@ -31,16 +31,16 @@ export interface TransactionTerms {
  * A request's connection and its transaction, both taken at the first statement and given back at
  * the end. The next statement begins anew. All use of it goes through `inQueue`.
  */
-export class Transaction {
-  hold?: Hold;
+export class LazyTransaction {
+  keyLock?: KeyLock;
   /** The connection holds a setting or a lock, so it is kept until `end` and then closed. */
   hasSessionState = false;
   private failure?: Error;
   private hasEnded = false;
-  private lease?: Lease;
+  private lease?: Connection;
   private isOpen = false;
-  private owed: Statement[] = [];
-  private running?: Packet;
+  private prepended: Statement[] = [];
+  private running?: Pipeline;
   private unfinished = 0;
   private tail: Promise<unknown> = Promise.resolve();
 
@@ -81,15 +81,15 @@ export class Transaction {
   }
 
   /** Rides ahead of the next statement. */
-  owe(statement: Statement): void {
-    this.owed.push(statement);
+  prepend(statement: Statement): void {
+    this.prepended.push(statement);
   }
 
   async connect(): Promise<void> {
     if (this.lost) throw this.lost;
     if (this.lease) return;
     const { isolationLevel, timeoutMs, isSecond } = this.terms;
-    const clientId = this.hold?.key?.id.clientId;
+    const clientId = this.keyLock?.key?.id.clientId;
     const wish = { clientId, isolationLevel, isSecond, patienceMs: timeoutMs };
     const lease = await this.server.pool.lease(wish, this.server.locks).catch((error: unknown) => {
       throw unavailable('The request got no database connection', error);
@@ -109,21 +109,26 @@ export class Transaction {
     return replies.slice(replies.length - statements.length);
   }
 
-  async run(theirs: AppQuery): Promise<unknown> {
-    return (await this.exchange([], theirs)).result;
+  async run(app: AppQuery): Promise<unknown> {
+    return (await this.exchange([], app)).result;
   }
 
   /** Commits the statements with what the transaction holds. Small ones need no transaction. */
   async commit(statements: Statement[], isSmall: boolean): Promise<void> {
-    const { hold, server } = this;
+    const { keyLock, server } = this;
     if (this.lost) throw this.lost;
     if (!this.isOpen && statements.length === 0) return this.rollBack();
-    if (!this.lease && isSmall && hold && (await server.locks.send(hold, statements))) return;
+    if (!this.lease && isSmall && keyLock && (await server.locks.send(keyLock, statements))) return;
     await this.connect();
     const lease = this.lease!;
     const checks = lease.isLoan ? [CHECK_DEFERRED] : [];
     try {
-      const last = [...checks, server.survey.beforeCommit, ...statements, lease.ending('COMMIT')];
+      const last = [
+        ...checks,
+        server.serverInfo.beforeCommit,
+        ...statements,
+        lease.ending('COMMIT'),
+      ];
       if ((await this.send(last)).at(-1)!.command !== 'COMMIT') throw rolledBack('The commit');
     } catch (error) {
       await this.rollBack();
@@ -137,7 +142,7 @@ export class Transaction {
     const { lease } = this;
     if (lease && this.hasSessionState && !this.lost) {
       if (this.isOpen)
-        await lease.sendWithin(ROLLBACK_PATIENCE_MS, [lease.ending('ROLLBACK')]).catch(ignore);
+        await lease.sendWithin(ROLLBACK_TIMEOUT_MS, [lease.ending('ROLLBACK')]).catch(ignore);
       return this.ended();
     }
     const mustRollBack = this.isOpen || lease?.hasBegun;
@@ -171,48 +176,49 @@ export class Transaction {
 
   private async exchange(
     statements: Statement[],
-    theirs?: AppQuery,
+    app?: AppQuery,
     mayRetry = true,
-  ): Promise<Packet & { result: unknown }> {
+  ): Promise<Pipeline & { result: unknown }> {
     if (!this.lease || this.lost) await this.connect();
-    const [lease, hold, owed] = [this.lease!, this.hold, this.owed];
+    const [lease, keyLock, prepended] = [this.lease!, this.keyLock, this.prepended];
     const wasOpen = this.isOpen;
     const settings = wasOpen ? [] : this.settings();
-    const ours = wasOpen ? [] : [this.begin(lease)];
+    const internal = wasOpen ? [] : [this.begin(lease)];
     // On the very connection that holds the key's lock, it needs no proof.
-    const needsProof = hold?.key && !hold.isCovered && hold.token !== lease.lentUnder;
-    const proven = needsProof ? hold.token : undefined;
-    const proofAt = proven ? ours.length : -1;
-    if (proven || !wasOpen) ours.push(this.secure(proven));
-    const prefixLength = ours.push(...settings, ...owed);
-    const packet = { ours, theirs, replies: [] as Reply[], result: undefined as unknown };
-    ours.push(...statements);
-    this.running = packet;
+    const needsProof = keyLock?.key && !keyLock.isCovered && keyLock.token !== lease.lentUnder;
+    const proven = needsProof ? keyLock.token : undefined;
+    const proofAt = proven ? internal.length : -1;
+    if (proven || !wasOpen) internal.push(this.secure(proven));
+    const prefixLength = internal.push(...settings, ...prepended);
+    const pipeline = { internal, app, replies: [] as Reply[], result: undefined as unknown };
+    internal.push(...statements);
+    this.running = pipeline;
     this.isOpen = true;
-    this.owed = [];
+    this.prepended = [];
     try {
-      packet.result = await lease.exchange(packet);
-      return packet;
+      pipeline.result = await lease.exchange(pipeline);
+      return pipeline;
     } catch (error) {
-      const [state, failedAt] = [sqlState(error), packet.replies.length];
+      const [state, failedAt] = [sqlState(error), pipeline.replies.length];
       if (this.lease !== lease || !state || failedAt >= prefixLength) throw error;
       const isUnproven = state === FENCE && failedAt === proofAt;
       if ((isUnproven || state === STATEMENT_IS_GONE) && !wasOpen && mayRetry) {
         await this.rollBack();
-        if (isUnproven) await this.server.locks.reclaim(hold!, proven!).catch(ignore);
-        this.owed = owed;
-        return await this.exchange(statements, theirs, false);
+        if (isUnproven) await this.server.locks.reclaim(keyLock!, proven!).catch(ignore);
+        this.prepended = prepended;
+        return await this.exchange(statements, app, false);
       }
       const what = failedAt === proofAt ? "The key's lock was lost" : 'The transaction was lost';
       this.lose(unavailable(what, error));
       throw this.lost!;
     } finally {
       this.running = undefined;
-      if (proven && this.lease === lease && packet.replies.length > proofAt) hold!.isCovered = true;
+      if (proven && this.lease === lease && pipeline.replies.length > proofAt)
+        keyLock!.isCovered = true;
     }
   }
 
-  private begin(lease: Lease): Statement {
+  private begin(lease: Connection): Statement {
     const verb = lease.hasBegun ? 'SET TRANSACTION' : 'BEGIN';
     lease.hasBegun = lease.isLoan;
     return [`${verb} ISOLATION LEVEL ${this.terms.isolationLevel}`];
@@ -220,7 +226,7 @@ export class Transaction {
 
   private secure(token = ''): Statement {
     const timeoutMs = String(this.terms.timeoutMs + SERVER_TIMEOUT_MARGIN_MS);
-    return [this.server.survey.secureSql, timeoutMs, token && this.hold!.key!.lock, token];
+    return [this.server.serverInfo.secureSql, timeoutMs, token && this.keyLock!.key!.lock, token];
   }
 
   private ended(): void {
@@ -228,7 +234,7 @@ export class Transaction {
     else this.detach()?.release();
   }
 
-  private detach(): Lease | undefined {
+  private detach(): Connection | undefined {
     const { lease } = this;
     if (lease && this.hasSessionState) lease.closeBecause ??= new Error('The session was changed');
     this.lease = undefined;
@@ -238,7 +244,7 @@ export class Transaction {
 
   private forgetTransaction(): void {
     this.isOpen = false;
-    this.owed = [];
-    if (this.hold) this.hold.isCovered = false;
+    this.prepended = [];
+    if (this.keyLock) this.keyLock.isCovered = false;
   }
 }

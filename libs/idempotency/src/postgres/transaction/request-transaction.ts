@@ -14,9 +14,9 @@ import {
   StatementRunner,
 } from './statement-runner.js';
 import { rolledBack } from './stragglers.js';
-import { type Server, Transaction, type TransactionTerms } from './lazy-transaction.js';
+import { type Server, LazyTransaction, type TransactionTerms } from './lazy-transaction.js';
 
-export interface Shared extends Server {
+export interface StoreContext extends Server {
   handOver: HandOver;
   catalog: FunctionCatalog;
 }
@@ -30,8 +30,8 @@ const LIMIT_LOCK_WAITS: Statement = [
 const AGAIN = Symbol('again');
 
 /** All the database work of one request: what a data layer sends its statements and transactions to. */
-export class Workspace implements Waker {
-  readonly transaction: Transaction;
+export class RequestTransaction implements Waker {
+  readonly transaction: LazyTransaction;
   readonly stack: FrameStack;
   readonly statements: StatementRunner;
   readonly request: object;
@@ -40,12 +40,12 @@ export class Workspace implements Waker {
   private readonly inherited: Statement[];
 
   constructor(
-    readonly shared: Shared,
+    readonly shared: StoreContext,
     terms: TransactionTerms,
     /** The request's own, if this one was opened by `outsideTransaction()`. */
-    readonly inside?: Workspace,
+    readonly inside?: RequestTransaction,
   ) {
-    this.transaction = new Transaction(shared, terms, () => this.settings());
+    this.transaction = new LazyTransaction(shared, terms, () => this.settings());
     this.stack = new FrameStack(terms.timeoutMs);
     this.statements = new StatementRunner(this.transaction, shared.catalog);
     this.request = inside?.request ?? this;
@@ -58,10 +58,10 @@ export class Workspace implements Waker {
     const { kind, own } = statement;
     if (kind === 'control') {
       const advice = "would end the request's transaction. Use dataSource.transaction().";
-      throw statements.condemn(new Error(`A raw BEGIN, COMMIT or ROLLBACK ${advice}`));
+      throw statements.markRollbackOnly(new Error(`A raw BEGIN, COMMIT or ROLLBACK ${advice}`));
     }
     // An upload is read before its key is claimed, and a slow one must hold no connection.
-    const isEarly = !transaction.hold && !this.inside && !transaction.isConnected;
+    const isEarly = !transaction.keyLock && !this.inside && !transaction.isConnected;
     if (isEarly && kind === 'read' && !own && stack.state === 'open') return undefined;
     const waiting = this.waitForWaker();
     if (waiting) await waiting;
@@ -94,13 +94,13 @@ export class Workspace implements Waker {
   }
 
   /** Statements of ours in a frame. After a failure, the frame is empty. */
-  async send(frame: Frame, writes: boolean, ours: Statement[]): Promise<Reply[]> {
+  async send(frame: Frame, writes: boolean, internal: Statement[]): Promise<Reply[]> {
     const { transaction, stack, statements } = this;
     const perform = async (): Promise<Reply[] | undefined> => {
       if (frame.state === 'open') await transaction.connect();
       if (frame.state !== 'open') return undefined;
       statements.savepoints.enter(frame, true);
-      const replies = await transaction.send(ours).catch(async (error: unknown) => {
+      const replies = await transaction.send(internal).catch(async (error: unknown) => {
         await statements.undo(frame, error);
         throw error;
       });
@@ -130,7 +130,7 @@ export class Workspace implements Waker {
       const failure = transaction.lost ?? frames.find(({ defect }) => defect)?.defect;
       if (failure) throw failure;
       if (frames.some((other) => other !== frame && other.kind !== 'attempt')) {
-        throw statements.condemn(overlap('one committed while another was open'));
+        throw statements.markRollbackOnly(overlap('one committed while another was open'));
       }
       // Once aborted, Postgres refuses a RELEASE, and answers a COMMIT with a quiet rollback.
       if (frame.isAborted && frame.level !== frame) throw inFailedTransaction();
@@ -152,14 +152,14 @@ export class Workspace implements Waker {
       const isNeighbour = (other: Frame): boolean =>
         other.hasWriterOtherThan(frame.owner) || (!!other.owner && other.owner !== frame.owner);
       if (ownsNoOthers && frames.some(isNeighbour)) {
-        statements.condemn(overlap("one rolled back over another query runner's write"));
+        statements.markRollbackOnly(overlap("one rolled back over another query runner's write"));
       }
       for (const each of frames) statements.local.discard(each);
       // A save() past the budget that has written nothing needs no undo.
       if (frame.kind === 'save' && !frame.hasWritten) statements.savepoints.release(frame);
       else await statements.undo(frame, 'a save() failed half-way');
       if (await haveChanged(transaction, frame.outsideReads ?? []).catch(() => true)) {
-        statements.condemn(overlap('one rolled back writes that the other had read'));
+        statements.markRollbackOnly(overlap('one rolled back writes that the other had read'));
       }
       this.noteAnswer();
     });
@@ -189,7 +189,7 @@ export class Workspace implements Waker {
     try {
       if (stack.state === 'open' && stack.unsettled(caller)) await stack.settle(caller);
     } catch (error) {
-      statements.condemn(error as Error);
+      statements.markRollbackOnly(error as Error);
     }
     if (isLast && stack.state === 'open') stack.state = 'ending';
     while (transaction.isBusy) await transaction.drained();
@@ -226,7 +226,7 @@ export class Workspace implements Waker {
     const holdsNothing = isHandlerOver && this.statements.writes === 0;
     const patienceMs = holdsNothing ? this.transaction.terms.timeoutMs : undefined;
     return this.shared.handOver.wait(this.request, patienceMs)?.catch((error: Error) => {
-      throw this.statements.condemn(error);
+      throw this.statements.markRollbackOnly(error);
     });
   }
 

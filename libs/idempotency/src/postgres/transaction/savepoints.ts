@@ -1,5 +1,5 @@
 import type { Frame } from './frame.js';
-import type { Transaction } from './lazy-transaction.js';
+import type { LazyTransaction } from './lazy-transaction.js';
 
 /** Past 64 savepoints that have written, a transaction slows every snapshot on the server. */
 const BUDGET = 56;
@@ -25,7 +25,7 @@ export class Savepoints {
   private entries: Entry[] = [];
   private spent = 0;
 
-  constructor(private readonly transaction: Transaction) {}
+  constructor(private readonly transaction: LazyTransaction) {}
 
   /** Before a statement in `top`. `isFree`: it cannot write, or needs a savepoint at any price. */
   enter(top: Frame, isFree: boolean): void {
@@ -59,7 +59,7 @@ export class Savepoints {
   release(frame: Frame): void {
     if (!this.entryOf(frame)) return;
     const name = this.entries.splice(frame.depth).find(({ own }) => own)?.own;
-    if (name) this.transaction.owe([`RELEASE SAVEPOINT ${name}`]);
+    if (name) this.transaction.prepend([`RELEASE SAVEPOINT ${name}`]);
   }
 
   /** Resolves to the frame whose start it went back to: an outer one, if this had no savepoint. */
@@ -73,7 +73,7 @@ export class Savepoints {
       mark!.hasWritten = false;
       this.spent = mark!.spentBefore;
       await this.transaction.send([[`ROLLBACK TO SAVEPOINT ${mark!.name}`]]);
-      if (own === mark!.name) this.transaction.owe([`RELEASE SAVEPOINT ${own}`]);
+      if (own === mark!.name) this.transaction.prepend([`RELEASE SAVEPOINT ${own}`]);
     }
     return reached;
   }
@@ -89,7 +89,7 @@ export class Savepoints {
 
   private set({ depth }: Frame): string {
     const name = `idempotency_${depth}`;
-    this.transaction.owe([`SAVEPOINT ${name}`]);
+    this.transaction.prepend([`SAVEPOINT ${name}`]);
     return name;
   }
 }

@@ -1,13 +1,13 @@
 import { messageOf, unavailable } from '../../core/exception.js';
-import { isPassing, READ_ONLY, sqlState } from '../errors.js';
+import { isTransient, READ_ONLY, sqlState } from '../errors.js';
 import { Frame } from './frame.js';
-import { type FunctionCatalog, LocalState } from '../safety-nets/session-state.js';
+import { type FunctionCatalog, SessionState } from '../safety-nets/session-state.js';
 import { LockWatch } from '../safety-nets/lock-watch.js';
 import type { AppQuery } from '../connection/pipeline.js';
 import { readingOf } from '../safety-nets/readings.js';
 import { Savepoints } from './savepoints.js';
 import type { SqlKind } from '../safety-nets/sql-kind.js';
-import type { Transaction } from './lazy-transaction.js';
+import type { LazyTransaction } from './lazy-transaction.js';
 
 export interface AppStatement extends AppQuery {
   sql: string;
@@ -27,7 +27,7 @@ export function overlap(how: string): Error {
 /** Runs the app's statements so that one which fails undoes only what it would have on the pool. */
 export class StatementRunner {
   readonly savepoints: Savepoints;
-  readonly local: LocalState;
+  readonly local: SessionState;
   /** Counts the statements that may have written or locked. */
   writes = 0;
   /** The app's latest statement failed for a reason that can pass. */
@@ -38,25 +38,25 @@ export class StatementRunner {
   private askedForReadOnly = false;
 
   constructor(
-    private readonly transaction: Transaction,
+    private readonly transaction: LazyTransaction,
     catalog: FunctionCatalog,
   ) {
     this.savepoints = new Savepoints(transaction);
     this.locks = new LockWatch(transaction, () => {
-      this.condemn(overlap('a statement slipped past a hand-made one that held locks'));
+      this.markRollbackOnly(overlap('a statement slipped past a hand-made one that held locks'));
     });
     const query = async (text: string, values: string[] = []): Promise<(string | null)[][]> =>
       (await transaction.send([[text, ...values]]))[0].rows;
-    this.local = new LocalState({ query }, catalog);
+    this.local = new SessionState({ query }, catalog);
   }
 
-  condemn(defect: Error): Error {
+  markRollbackOnly(defect: Error): Error {
     this.defect ??= defect;
     return defect;
   }
 
   isFault(error: unknown): boolean {
-    return isPassing(error) || (sqlState(error) === READ_ONLY && !this.askedForReadOnly);
+    return isTransient(error) || (sqlState(error) === READ_ONLY && !this.askedForReadOnly);
   }
 
   /** In the queue, and connected. `home` is where the caller belongs, and `top` where this runs. */
@@ -75,7 +75,7 @@ export class StatementRunner {
     }
     try {
       const result = await this.locks.around(top, statement, () =>
-        LocalState.mayConcern(sql)
+        SessionState.mayConcern(sql)
           ? this.runWithLocalState(top, statement)
           : transaction.run(statement),
       );
@@ -105,7 +105,7 @@ export class StatementRunner {
       if (reached === frame) return;
       reached.defect ??= tooManySavepoints(cause);
       // Code that catches the failure of that inner transaction would take it for one of its own.
-      if (reached.owner) this.condemn(reached.defect);
+      if (reached.owner) this.markRollbackOnly(reached.defect);
     } catch (error) {
       this.transaction.lose(unavailable('A rollback failed', error));
     }
@@ -121,7 +121,7 @@ export class StatementRunner {
       if (isOthers && (!own || frame.owner !== own.owner)) passed.push(frame);
     }
     if (own && kind !== 'read' && passed.length > 0) {
-      throw this.condemn(overlap('two hand-made ones ran side by side'));
+      throw this.markRollbackOnly(overlap('two hand-made ones ran side by side'));
     }
     return passed;
   }
