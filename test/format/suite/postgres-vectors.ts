@@ -2,7 +2,7 @@
 // from the library, from docs/architecture.md. Changing one breaks what users have stored.
 import { UseInterceptors } from '@nestjs/common';
 import { AnyFilesInterceptor } from '@nestjs/platform-express';
-import { PRUNE_LOCK, SCHEMA_LOCK } from '../../../libs/idempotency/src/postgres/locks/lock-id.js';
+import { PRUNE_LOCK, SCHEMA_LOCK } from '../../../libs/idempotency/src/postgres/tables/lock-id.js';
 import { multipart } from '../../support/http-client.js';
 import { useApp } from '../../support/suite.js';
 

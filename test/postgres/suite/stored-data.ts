@@ -2,7 +2,7 @@ import { Module } from '@nestjs/common';
 import { Cron, ScheduleModule, SchedulerRegistry } from '@nestjs/schedule';
 import { CreateIdempotencyKeys1798675200000 } from 'nestjs-idempotency-keys';
 import { DataSource } from 'typeorm';
-import { PRUNE_LOCK } from '../../../libs/idempotency/src/postgres/locks/lock-id.js';
+import { PRUNE_LOCK } from '../../../libs/idempotency/src/postgres/tables/lock-id.js';
 import { queryOnce } from '../../../libs/local-postgres/src/index.js';
 import { logs } from '../../support/app.js';
 import { Charge } from '../../support/charge.entity.js';

@@ -11,7 +11,7 @@ export const READ_ONLY = '25006';
 /** For a statement of ours, the app has run `DISCARD ALL` or `DEALLOCATE`. */
 export const STATEMENT_IS_GONE = '26000';
 export const LOCK_NOT_AVAILABLE = '55P03';
-/** The `1 / 0` with which a statement of ours stops its packet when a condition does not hold. */
+/** The `1 / 0` with which a statement of ours stops its pipeline when a condition does not hold. */
 export const FENCE = '22012';
 
 /**

@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../core/async.js';
 import type { FoundKey, RecordId, StoredOperation, UnfinishedPage } from '../core/store.js';
 import { readWhole } from './tables/key-table.js';
-import { lockIdOf } from './locks/lock-id.js';
+import { lockIdOf } from './tables/lock-id.js';
 import { HELD_LOCKS } from './locks/lock-statements.js';
 import type { Reply } from './connection/pipeline.js';
 import { readOperations } from './tables/step-table.js';

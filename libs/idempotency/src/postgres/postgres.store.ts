@@ -8,7 +8,7 @@ import { HandOver } from './safety-nets/hand-over.js';
 import { Housekeeping } from './housekeeping.js';
 import { readWhole } from './tables/key-table.js';
 import { FunctionCatalog } from './safety-nets/session-state.js';
-import { lockIdOf } from './locks/lock-id.js';
+import { lockIdOf } from './tables/lock-id.js';
 import { LockManager } from './locks/lock-manager.js';
 import { NestedRun } from './claims/nested-run.js';
 import type { Database } from './connection/pg.js';

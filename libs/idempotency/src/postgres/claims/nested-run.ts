@@ -4,7 +4,7 @@ import type { Claim, ClaimRequest, ClaimResult, NewRecord } from '../../core/sto
 import { refusalOf, transactionFailed } from '../errors.js';
 import type { Frame } from '../transaction/frame.js';
 import { type KeyTable, readWhole } from '../tables/key-table.js';
-import { lockIdOf } from '../locks/lock-id.js';
+import { lockIdOf } from '../tables/lock-id.js';
 import { runOutside } from '../transaction/outside.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
 import { TransactionContext, type Placed } from '../transaction/transaction-context.js';

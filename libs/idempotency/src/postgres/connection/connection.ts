@@ -7,7 +7,7 @@ import type { PgClient } from './pg.js';
 /** A `ROLLBACK` takes no time on a live connection; after this long it is closed instead. */
 export const ROLLBACK_TIMEOUT_MS = 5_000;
 
-/** One connection, used for one packet at a time. It goes back outside any transaction, or is closed. */
+/** One connection, used for one pipeline at a time. It goes back outside any transaction, or is closed. */
 export class Connection {
   /** Why the connection can no longer be used. */
   lost?: Error;

@@ -2,7 +2,7 @@ import type { Writable } from 'node:stream';
 import type { PgClient } from './pg.js';
 import { forgetPrepared, nameOf, preparedNames } from './prepared.js';
 
-/** One of ours. It selects only text, which no driver or type parser changes. */
+/** An internal statement. It selects only text, which no driver or type parser changes. */
 export type Statement = readonly [text: string, ...values: (string | Buffer)[]];
 
 export type Row = (string | null)[];
@@ -20,7 +20,7 @@ export interface AppQuery {
   values: unknown;
 }
 
-/** Statements of ours and then, perhaps, one of the app's. An error skips the rest. */
+/** Internal statements and then, perhaps, one of the app's. An error skips the rest. */
 export interface Pipeline {
   internal: Statement[];
   app?: AppQuery;
@@ -59,7 +59,7 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
   return class extends Query {
     /** Still unnamed to pg. With no name, OpenTelemetry's SQL commenter sends a plain copy instead. */
     readonly name = '';
-    private ourRows: Row[] = [];
+    private internalRows: Row[] = [];
 
     constructor(
       private readonly pipeline: Pipeline,
@@ -97,19 +97,19 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
     }
 
     override handleDataRow(message: { fields: Row }): void {
-      if (this.isAtOurs) this.ourRows.push(message.fields);
+      if (this.isAtInternal) this.internalRows.push(message.fields);
       else super.handleDataRow(message);
     }
 
     override handleCommandComplete(message: { text: string }, wire: Wire): void {
-      if (!this.isAtOurs) return super.handleCommandComplete(message, wire);
+      if (!this.isAtInternal) return super.handleCommandComplete(message, wire);
       const words = message.text.split(' ');
       const rowCount = Number(words.at(-1)) || 0;
-      this.pipeline.replies.push({ command: words[0], rowCount, rows: this.ourRows });
-      this.ourRows = [];
+      this.pipeline.replies.push({ command: words[0], rowCount, rows: this.internalRows });
+      this.internalRows = [];
     }
 
-    private get isAtOurs(): boolean {
+    private get isAtInternal(): boolean {
       return this.pipeline.replies.length < this.pipeline.internal.length;
     }
   };

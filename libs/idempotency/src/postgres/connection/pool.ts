@@ -10,9 +10,9 @@ import { allowPreparing } from './prepared.js';
 const STARVED_AFTER_MS = 500;
 const STILL_STARVED_AFTER_MS = 10;
 
-const HOUSEKEEPING_PATIENCE_MS = 30_000;
+const HOUSEKEEPING_TIMEOUT_MS = 30_000;
 
-interface Wish {
+interface LeaseRequest {
   clientId: string | undefined;
   isolationLevel: IsolationLevel;
   patienceMs: number;
@@ -45,22 +45,22 @@ export class Pool {
   }
 
   /** For a request's transaction. */
-  async lease(wish: Wish, lender: Lender): Promise<Connection> {
+  async lease(request: LeaseRequest, lender: Lender): Promise<Connection> {
     const connectTimeoutMs = this.database.pool.options.connectionTimeoutMillis || Infinity;
-    const patienceMs = Math.min(wish.patienceMs, connectTimeoutMs);
-    const deadline = performance.now() + patienceMs;
-    const returnPermit = wish.isSecond ? ignore : () => this.returnPermit();
-    if (!wish.isSecond && this.freePermits > 0) this.freePermits--;
-    else if (!wish.isSecond) await this.waitForPermit(wish.clientId, patienceMs);
+    const timeoutMs = Math.min(request.patienceMs, connectTimeoutMs);
+    const deadline = performance.now() + timeoutMs;
+    const returnPermit = request.isSecond ? ignore : () => this.returnPermit();
+    if (!request.isSecond && this.freePermits > 0) this.freePermits--;
+    else if (!request.isSecond) await this.waitForPermit(request.clientId, timeoutMs);
     try {
-      const lease = await this.connectOrBorrow(wish, lender, deadline);
-      if (!lender.isPooled) allowPreparing(lease.client);
+      const connection = await this.connectOrBorrow(request, lender, deadline);
+      if (!lender.isPooled) allowPreparing(connection.client);
       this.working++;
-      lease.onReturn = () => {
+      connection.onReturn = () => {
         this.working--;
         returnPermit();
       };
-      return lease;
+      return connection;
     } catch (error) {
       returnPermit();
       throw error;
@@ -70,8 +70,8 @@ export class Pool {
   /** Statements of ours on the primary, in a transaction of their own. */
   async sendAlone(...statements: Statement[]): Promise<Reply[]> {
     const connecting = this.connect();
-    const lease = await within(HOUSEKEEPING_PATIENCE_MS, connecting);
-    if (lease === LATE) {
+    const connection = await within(HOUSEKEEPING_TIMEOUT_MS, connecting);
+    if (connection === LATE) {
       connecting.then((late) => late.release(), ignore);
       throw noConnection();
     }
@@ -81,11 +81,11 @@ export class Pool {
         ...statements,
         ['COMMIT'],
       ];
-      const replies = await lease.sendWithin(HOUSEKEEPING_PATIENCE_MS, all);
-      lease.release();
+      const replies = await connection.sendWithin(HOUSEKEEPING_TIMEOUT_MS, all);
+      connection.release();
       return replies.slice(1, -1);
     } catch (error) {
-      await lease.rollBack();
+      await connection.rollBack();
       throw error;
     }
   }
@@ -107,19 +107,23 @@ export class Pool {
    * Lock connections can pin all of a pooler's servers, and guards can hold all of the pool while
    * they wait for their own handlers. No connection would ever come free.
    */
-  private async connectOrBorrow(wish: Wish, lender: Lender, deadline: number): Promise<Connection> {
-    const connecting = lender.isPooled ? this.connectAndBegin(wish) : this.connect();
+  private async connectOrBorrow(
+    request: LeaseRequest,
+    lender: Lender,
+    deadline: number,
+  ): Promise<Connection> {
+    const connecting = lender.isPooled ? this.connectAndBegin(request) : this.connect();
     // A commit that fails ends the chain, and the pooler would hand our locks to its next client.
-    const mayBorrow = !lender.isPooled || wish.isolationLevel !== 'SERIALIZABLE';
+    const mayBorrow = !lender.isPooled || request.isolationLevel !== 'SERIALIZABLE';
     let own: Connection | undefined;
     try {
       for (;;) {
         const remainingMs = deadline - performance.now();
         const pauseMs = this.isStarved ? STILL_STARVED_AFTER_MS : STARVED_AFTER_MS;
-        const lease = await within(Math.max(0, Math.min(pauseMs, remainingMs)), connecting);
-        if (lease !== LATE) {
+        const connection = await within(Math.max(0, Math.min(pauseMs, remainingMs)), connecting);
+        if (connection !== LATE) {
           this.isStarved = false;
-          return (own = lease);
+          return (own = connection);
         }
         if (remainingMs <= pauseMs) throw noConnection();
         if (this.working > 0 || !mayBorrow) continue;
@@ -134,16 +138,16 @@ export class Pool {
     }
   }
 
-  private async connectAndBegin({ isolationLevel, patienceMs }: Wish): Promise<Connection> {
-    const lease = await this.connect();
+  private async connectAndBegin({ isolationLevel, patienceMs }: LeaseRequest): Promise<Connection> {
+    const connection = await this.connect();
     try {
-      await lease.sendWithin(patienceMs, [[`BEGIN ISOLATION LEVEL ${isolationLevel}`]]);
+      await connection.sendWithin(patienceMs, [[`BEGIN ISOLATION LEVEL ${isolationLevel}`]]);
     } catch (error) {
-      lease.destroy(error as Error);
+      connection.destroy(error as Error);
       throw error;
     }
-    lease.hasBegun = true;
-    return lease;
+    connection.hasBegun = true;
+    return connection;
   }
 
   private waitForPermit(clientId: string | undefined, ms: number): Promise<void> {

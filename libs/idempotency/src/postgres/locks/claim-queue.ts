@@ -21,7 +21,7 @@ export interface Claimed {
   found: Lookup;
 }
 
-export interface Claiming extends Deferred<Claimed> {
+export interface PendingClaim extends Deferred<Claimed> {
   keyLock: KeyLock;
   /** It was in a batch whose connection broke. */
   isRetry?: boolean;
@@ -29,25 +29,25 @@ export interface Claiming extends Deferred<Claimed> {
 
 /** The claims that wait for a batch, and what becomes of them when their batch fails. */
 export class ClaimQueue {
-  private readonly claims = new FairQueue<Claiming>();
+  private readonly claims = new FairQueue<PendingClaim>();
   /** Each goes in a batch of its own, so that one bad id fails no other. */
-  private readonly suspects: Claiming[] = [];
+  private readonly suspects: PendingClaim[] = [];
 
   get isEmpty(): boolean {
     return this.suspects.length === 0 && this.claims.isEmpty;
   }
 
   add(keyLock: KeyLock): Promise<Claimed> {
-    const claiming = { ...deferred<Claimed>(), keyLock };
-    this.push(claiming);
-    return claiming.promise;
+    const claim = { ...deferred<Claimed>(), keyLock };
+    this.push(claim);
+    return claim.promise;
   }
 
-  push(claiming: Claiming): void {
-    this.claims.push(claiming.keyLock.key?.id.clientId, claiming);
+  push(claim: PendingClaim): void {
+    this.claims.push(claim.keyLock.key?.id.clientId, claim);
   }
 
-  take(max: number): Claiming[] {
+  take(max: number): PendingClaim[] {
     const batch = this.suspects.splice(0, 1);
     if (batch.length > 0) return batch;
     while (batch.length < max && !this.claims.isEmpty) batch.push(this.claims.shift()!);
@@ -55,16 +55,16 @@ export class ClaimQueue {
   }
 
   /** The server refused a statement that all of them share. */
-  blame(batch: Claiming[], cause: unknown): void {
+  blame(batch: PendingClaim[], cause: unknown): void {
     if (batch.length > 1 && !isTransient(cause)) this.suspects.push(...batch);
     else for (const { reject } of batch) reject(cause);
   }
 
   /** A claim on a broken connection has left nothing, so it gets one new connection. */
-  retryOnce(batch: Claiming[], error: unknown): void {
-    for (const claiming of batch) {
-      if (claiming.isRetry) claiming.reject(error);
-      else this.push({ ...claiming, isRetry: true });
+  retryOnce(batch: PendingClaim[], error: unknown): void {
+    for (const claim of batch) {
+      if (claim.isRetry) claim.reject(error);
+      else this.push({ ...claim, isRetry: true });
     }
   }
 }

@@ -1,7 +1,7 @@
 import { ignore, LATE, within } from '../../core/async.js';
 import { sqlState } from '../errors.js';
 import { Connection, ROLLBACK_TIMEOUT_MS } from '../connection/connection.js';
-import { newToken } from './lock-id.js';
+import { newToken } from '../tables/lock-id.js';
 import { SERVER_TIMEOUT_MARGIN_MS, unlockAllBut } from './lock-statements.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
 import type { PgPool } from '../connection/pg.js';
@@ -11,7 +11,7 @@ import type { ServerInfo } from '../connection/server-info.js';
 /** Well under the shortest idle timeout that we set. A gap can last two beats. */
 const HEARTBEAT_MS = 300;
 
-const SPARE_PATIENCE_MS = 5_000;
+const SPARE_TIMEOUT_MS = 5_000;
 
 export interface LockOwner {
   /** Every lock that the connection held under `token` is gone, or soon will be. */
@@ -39,7 +39,7 @@ export class LockConnection {
   /** Set while the chain lasts. */
   token?: string;
   private readonly pool: PgPool;
-  private lease?: Connection;
+  private connection?: Connection;
   private heartbeat?: NodeJS.Timeout;
   private wasUsed = false;
   private wasLent = false;
@@ -66,10 +66,10 @@ export class LockConnection {
 
   /** Commits the statements. Unless `keepsLocks`, that frees every lock and ends the chain. */
   async send(statements: Statement[], keepsLocks: boolean, timeoutMs: number): Promise<Reply[]> {
-    const patienceMs = timeoutMs + SERVER_TIMEOUT_MARGIN_MS;
-    const lease = (this.lease ??= await this.open(patienceMs));
+    const replyTimeoutMs = timeoutMs + SERVER_TIMEOUT_MARGIN_MS;
+    const connection = (this.connection ??= await this.open(replyTimeoutMs));
     const opening = this.opening();
-    const idleMs = Math.min(patienceMs, this.server.idleTimeoutMs);
+    const idleMs = Math.min(replyTimeoutMs, this.server.idleTimeoutMs);
     const chain: Statement[] = [
       ['COMMIT AND CHAIN'],
       [`SET LOCAL idle_in_transaction_session_timeout = ${idleMs}`],
@@ -79,28 +79,28 @@ export class LockConnection {
       : [['SELECT pg_advisory_unlock_all()::text'], ['COMMIT']];
     const replies: Reply[] = [];
     try {
-      await lease.sendWithin(patienceMs, [...opening, ...statements, ...closing], replies);
+      await connection.sendWithin(replyTimeoutMs, [...opening, ...statements, ...closing], replies);
     } catch (error) {
       const index = replies.length - opening.length;
       const isContained = sqlState(error) && index >= 0 && index < statements.length;
-      if (!isContained || lease.closeBecause) return this.lose(error as Error, lease);
+      if (!isContained || connection.closeBecause) return this.lose(error as Error, connection);
       const kept = unlockAllBut([this.token!, ...this.owner.heldLocks()]);
-      await lease
+      await connection
         .sendWithin(ROLLBACK_TIMEOUT_MS, [['ROLLBACK AND CHAIN'], kept, ...chain])
-        .catch(() => this.lose(error as Error, lease));
+        .catch(() => this.lose(error as Error, connection));
       throw new BatchError(index, error);
     }
     this.wasUsed = true;
     if (!keepsLocks) {
       this.forget();
-      lease.release();
+      connection.release();
     }
     return replies.slice(opening.length, -closing.length);
   }
 
   /** For one request's transaction. Nothing may be sent until `onReturn` is called. */
   lend(onReturn: () => void): Connection | undefined {
-    const own = this.lease;
+    const own = this.connection;
     if (!own) return undefined;
     this.wasLent = true;
     const loan = new Connection(own.client, (closeBecause) => {
@@ -114,11 +114,11 @@ export class LockConnection {
 
   /** Without a pooler, a starved request can have a second connection, and holds up no claim. */
   spare(): Promise<Connection> {
-    return this.connect(SPARE_PATIENCE_MS);
+    return this.connect(SPARE_TIMEOUT_MS);
   }
 
   drop(reason: Error): void {
-    this.lease?.destroy(reason);
+    this.connection?.destroy(reason);
   }
 
   close(): Promise<void> {
@@ -148,9 +148,9 @@ export class LockConnection {
     ];
   }
 
-  private async connect(patienceMs: number): Promise<Connection> {
+  private async connect(replyTimeoutMs: number): Promise<Connection> {
     const connecting = this.pool.connect();
-    const client = await within(patienceMs, connecting);
+    const client = await within(replyTimeoutMs, connecting);
     if (client === LATE) {
       connecting.then((late) => late.release(), ignore);
       throw new Error('The database accepted no connection in time');
@@ -159,23 +159,23 @@ export class LockConnection {
     return new Connection(client, (closeBecause) => client.release(closeBecause));
   }
 
-  private async open(patienceMs: number): Promise<Connection> {
-    const lease = await this.connect(patienceMs);
-    lease.onLost = () => {
+  private async open(replyTimeoutMs: number): Promise<Connection> {
+    const connection = await this.connect(replyTimeoutMs);
+    connection.onLost = () => {
       const { token } = this;
       this.forget();
       if (token) this.owner.onLost(token);
     };
-    return lease;
+    return connection;
   }
 
-  private lose(error: Error, lease: Connection): never {
-    lease.destroy(error);
+  private lose(error: Error, connection: Connection): never {
+    connection.destroy(error);
     throw error;
   }
 
   private forget(): void {
     clearInterval(this.heartbeat);
-    this.lease = this.token = undefined;
+    this.connection = this.token = undefined;
   }
 }

@@ -1,7 +1,7 @@
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import { type Deferred, deferred, ignore } from '../../core/async.js';
 import { leaveScopes } from '../../core/scope.js';
-import { type Claimed, type Claiming, ClaimQueue, type KeyLock } from './claim-queue.js';
+import { type Claimed, type PendingClaim, ClaimQueue, type KeyLock } from './claim-queue.js';
 import { type KeyTable, readLookups } from '../tables/key-table.js';
 import type { Connection } from '../connection/connection.js';
 import { BatchError, LockConnection, type LockOwner } from './lock-connection.js';
@@ -25,7 +25,7 @@ const REGAIN_MS = 250;
 /** While the pooler is starved, turns of this length without new keys alternate with turns with them. */
 const TURN_MS = 1_000;
 
-interface Task extends Deferred<Reply[] | undefined> {
+interface PendingWrite extends Deferred<Reply[] | undefined> {
   statements: Statement[];
   keyLock: KeyLock;
 }
@@ -39,7 +39,7 @@ export class LockManager implements LockOwner, Lender {
   private readonly connection: LockConnection;
   private readonly held = new Map<string, KeyLock>();
   private readonly claims = new ClaimQueue();
-  private readonly tasks: Task[] = [];
+  private readonly tasks: PendingWrite[] = [];
   private readonly loans: Deferred<Connection | undefined>[] = [];
   private unlocks: string[] = [];
   private flushed?: Deferred<void>;
@@ -69,7 +69,7 @@ export class LockManager implements LockOwner, Lender {
     return this.claims.add(keyLock);
   }
 
-  /** A transaction has found the hold's session dead, perhaps before we have. */
+  /** A transaction has found the key's lock connection dead, perhaps before we have. */
   async reclaim(keyLock: KeyLock, deadToken: string): Promise<void> {
     if (deadToken === this.connection.token) this.connection.drop(new Error('Its locks are gone'));
     await this.claim(keyLock);
@@ -183,7 +183,7 @@ export class LockManager implements LockOwner, Lender {
     void this.flush();
   }
 
-  private takeTasks(): Task[] {
+  private takeTasks(): PendingWrite[] {
     return this.tasks.splice(0, MAX_BATCH).filter(({ keyLock, resolve }) => {
       if (!keyLock.isReleased && keyLock.token === this.connection.token) return true;
       return void resolve(undefined);
@@ -191,7 +191,7 @@ export class LockManager implements LockOwner, Lender {
   }
 
   /** Locks are re-entrant on one connection, so only this can keep out a second local owner. */
-  private contenders(claims: Claiming[]): Map<string, KeyLock> {
+  private contenders(claims: PendingClaim[]): Map<string, KeyLock> {
     const wanted = new Map<string, KeyLock>();
     for (const { keyLock } of claims) {
       const lock = keyLock.key?.lock;
@@ -238,7 +238,7 @@ export class LockManager implements LockOwner, Lender {
   }
 
   private settle(
-    claims: Claiming[],
+    claims: PendingClaim[],
     wanted: Map<string, KeyLock>,
     tried: Reply,
     lookups: Reply,
@@ -265,17 +265,22 @@ export class LockManager implements LockOwner, Lender {
   }
 
   /** Fails the owner of the statement that failed, and sends the others again. */
-  private blame({ cause }: BatchError, index: number, claims: Claiming[], tasks: Task[]): void {
+  private blame(
+    { cause }: BatchError,
+    index: number,
+    claims: PendingClaim[],
+    tasks: PendingWrite[],
+  ): void {
     const culprit =
       index < 0 ? undefined : tasks.find((task) => (index -= task.statements.length) < 0);
     culprit?.reject(cause);
     this.tasks.unshift(...tasks.filter((task) => task !== culprit));
-    if (culprit) for (const claiming of claims) this.claims.push(claiming);
+    if (culprit) for (const claim of claims) this.claims.push(claim);
     else this.claims.blame(claims, cause);
   }
 
   /** A write may have been committed, so it is not sent again. */
-  private failAll(error: unknown, claims: Claiming[], tasks: Task[]): void {
+  private failAll(error: unknown, claims: PendingClaim[], tasks: PendingWrite[]): void {
     for (const { reject } of tasks) reject(error);
     this.claims.retryOnce(claims, error);
   }

@@ -1,5 +1,5 @@
 import type { AnswerHeaders, NewRecord, RecordId, StoredRecord } from '../../core/store.js';
-import { lockIdOf, PRUNE_LOCK } from '../locks/lock-id.js';
+import { lockIdOf, PRUNE_LOCK } from './lock-id.js';
 import type { Reply, Row, Statement } from '../connection/pipeline.js';
 import { prepared } from '../connection/prepared.js';
 

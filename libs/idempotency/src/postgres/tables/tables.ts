@@ -4,7 +4,7 @@ import { KEYS, STEPS } from './migration.js';
 import type { Database } from '../connection/pg.js';
 import type { Pool } from '../connection/pool.js';
 import { StepTable } from './step-table.js';
-import { openTable } from '../connection/server-info.js';
+import { openTable } from './open-table.js';
 
 /** The two tables. An app that lacks the second and may not create it runs until it calls `step()`. */
 export class Tables {

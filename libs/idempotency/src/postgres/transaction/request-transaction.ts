@@ -4,7 +4,7 @@ import type { Frame, FrameKind } from './frame.js';
 import { FrameStack } from './frame-stack.js';
 import type { HandOver, Waker } from '../safety-nets/hand-over.js';
 import type { FunctionCatalog } from '../safety-nets/session-state.js';
-import { tighten } from '../locks/lock-statements.js';
+import { tighten } from '../connection/settings.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
 import { haveChanged } from '../safety-nets/readings.js';
 import {
