@@ -22,7 +22,7 @@ export class Engine {
     readonly options: IdempotencyModuleOptions,
   ) {
     this.inFlight = new InFlight(options.maxInFlight);
-    this.vault = new Vault(options.encryption);
+    this.vault = new Vault(options.encryption === false ? undefined : options.encryption);
   }
 
   /** Opens on first use, because a hybrid app consumes messages before `onModuleInit`. */

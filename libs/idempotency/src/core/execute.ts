@@ -2,18 +2,26 @@ import type { Engine } from './engine.js';
 import { asRefusal, IdempotencyException } from './exception.js';
 import { Execution } from './execution.js';
 import { type Ending, fateOf, type StoreIf } from './fate.js';
+import { assertSameRequest, type Comparison, KeyReused } from './key-reuse.js';
 import type { Limits } from './limits.js';
-import { contained, logError } from './log.js';
+import { contained, logError, logger } from './log.js';
 import { type Origin, type OutcomeType, refusalType } from './outcome.js';
 import { leaveScopes } from './scope.js';
 import { Steps } from './steps.js';
 import type { Answer, RecordId } from './store.js';
 import { claimKey, type TimedClaim } from './timed-claim.js';
 
-export interface Identity {
+export interface Identity extends Comparison {
   /** Absent for a request without a key: it runs, and nothing is stored. */
   id: RecordId | undefined;
-  fingerprint: Buffer;
+}
+
+/** What a transport reports at the moment when it happens, which is before `run` can settle. */
+export interface JobListener {
+  /** The handler has answered, so what starts from now on is no part of the work. */
+  onAnswered(): void;
+  /** An error is on its way to the app's filters, which may write to a row that the work has locked. */
+  onFailed(): void;
 }
 
 /** What a transport gives to `execute`. */
@@ -21,6 +29,7 @@ export interface Job {
   readonly origin: Origin;
   readonly limits: Limits;
   readonly storeIf?: StoreIf;
+  listen?(listener: JobListener): void;
   identify(execution: Execution): Identity | Promise<Identity>;
   run(execution: Execution): Promise<Ending>;
   /** Turns an error into the answer that the caller will get. Never rejects. */
@@ -47,7 +56,9 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     const mayJoin = origin.source === 'run';
     const unitOfWork = store.begin?.({ timeoutMs, isolationLevel, mayJoin });
     execution.unitOfWork = unitOfWork;
-    const { id, fingerprint } = await job.identify(execution);
+    job.listen?.({ onAnswered: () => unitOfWork?.close(), onFailed: () => unitOfWork?.undo() });
+    const identity = await job.identify(execution);
+    const { id, fingerprint } = identity;
     execution.id = id;
 
     // Claim the key, or replay what is stored under it.
@@ -55,15 +66,13 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     if ('answer' in found) {
       unitOfWork?.discard();
       const record = engine.vault.open(id!, found);
-      if (!record.fingerprint.equals(fingerprint)) {
-        throw new IdempotencyException('idempotency_key_reused');
-      }
+      assertSameRequest(identity, record.fingerprint, found.createdAt);
       const type = execution.waitedMs > 0 ? 'waited' : 'replayed';
       return report(execution, { type, stored: false, answer: record.answer });
     }
     timedClaim = found;
     const log = timedClaim.claim.steps;
-    const steps = log && id && new Steps(execution, id, fingerprint, log);
+    const steps = log && id && new Steps(execution, id, identity, log);
     execution.steps = steps;
 
     // Run the work, and learn whether its writes can be kept.
@@ -124,11 +133,16 @@ function report(execution: Execution, result: Result): Result {
     const isRoutine = type === 'refused' && engine.stopping.aborted;
     if (!isRoutine) logError(`${origin.operation} ${error.code}`, error);
   }
+  const reused = type === 'mismatched' && error instanceof KeyReused ? error : undefined;
+  if (reused) {
+    logger.warn(`${origin.operation} ${reused.code} ${JSON.stringify(id)}: ${reused.message}`);
+  }
   const { onOutcome } = engine.options;
   if (!onOutcome) return result;
   const status = origin.source === 'http' ? answer?.status : undefined;
   const durationMs = performance.now() - startedAt;
   const outcome = { type, ...origin, ...id, durationMs, waitedMs, stored, error, status };
+  if (reused) Object.assign(outcome, { firstUsedAt: reused.firstUsedAt });
   void leaveScopes(() => contained('onOutcome', () => onOutcome(outcome)));
   return result;
 }

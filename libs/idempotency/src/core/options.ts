@@ -36,6 +36,8 @@ export interface SharedOptions extends LimitOptions {
   required?: boolean;
   /** What a retry must match. It replaces the default: method, host, path, query, body, files. */
   fingerprint?: FromContext<unknown>;
+  /** Headers that a retry must match. Default: a tenant's; in a shared scope, credentials too. */
+  vary?: readonly string[];
   /** Asked about HTTP failures and error statuses: `false` rolls back and lets the key run again. */
   storeIf?: (failure: Failure) => boolean;
   /** Takes a message that can never succeed. If it throws, the message is delivered again. */
@@ -63,7 +65,9 @@ export interface IdempotencyModuleOptions extends SharedOptions {
   /** How many keys may run at once on this instance; more get 503. Default: 1 000. */
   maxInFlight?: number;
   /** Seals what is stored. Default: answers are stored in the clear. */
-  encryption?: EncryptionOptions;
+  encryption?: EncryptionOptions | false;
+  /** Your API's page on idempotency keys. Each refusal links to it. */
+  docsUrl?: string;
   /** When expired keys are deleted: a cron expression, or `false`. Default: every 10 minutes. */
   prune?: string | false;
   /** Told of every execution, replay and refusal. It cannot affect the request. */

@@ -33,6 +33,8 @@ export interface Outcome extends Origin {
   /** Whether this execution stored a record. */
   stored: boolean;
   error?: unknown;
+  /** For `mismatched`: when the key's answer was stored, or its first step began. */
+  firstUsedAt?: Date;
   /** The whole time, waiting included. */
   durationMs: number;
   /** The time spent waiting for another request with the same key. */

@@ -3,6 +3,7 @@ import { IdempotencyException, tooLarge } from './exception.js';
 import type { Execution, StepRunner, StepWork } from './execution.js';
 import { isScopeName, MAX_ID_LENGTH, stepKey } from './identity.js';
 import { fromJson, toJson } from './json.js';
+import { assertSameRequest, type Comparison } from './key-reuse.js';
 import type { NewRecord, Operation, RecordId, StepLog } from './store.js';
 
 interface Step {
@@ -35,16 +36,15 @@ export class Steps implements StepRunner {
   constructor(
     private readonly execution: Execution,
     private readonly id: RecordId,
-    private readonly fingerprint: Buffer,
+    private readonly request: Comparison,
     private readonly log: StepLog,
   ) {
     this.operation = log.begun;
     if (!log.begun) return;
     const { vault } = execution.engine;
     const { operationId, steps } = log.begun;
-    if (!vault.openBytes(id, 'fingerprint', log.begun.fingerprint).equals(fingerprint)) {
-      throw new IdempotencyException('idempotency_key_reused');
-    }
+    const stored = vault.openBytes(id, 'fingerprint', log.begun.fingerprint);
+    assertSameRequest(request, stored, steps.at(0)?.startedAt);
     // Opened now: inside step(), a handler could take the failure for the step's own.
     this.begun = steps.map(({ name, result }, position) => ({
       name,
@@ -122,7 +122,7 @@ export class Steps implements StepRunner {
     this.operation ??= {
       operationId: randomUUID(),
       route: origin.operation,
-      fingerprint: engine.vault.sealBytes(this.id, 'fingerprint', this.fingerprint),
+      fingerprint: engine.vault.sealBytes(this.id, 'fingerprint', this.request.fingerprint),
     };
     await this.log.start(this.operation, position, name, this.refusal());
     return (this.begun[position] = { name });
@@ -149,7 +149,7 @@ export class Steps implements StepRunner {
     const isReplayable = origin.source === 'http' && !engine.options.encryption;
     const problem = new IdempotencyException('idempotency_unavailable').getResponse();
     return {
-      fingerprint: isReplayable ? this.fingerprint : Buffer.alloc(0),
+      fingerprint: isReplayable ? this.request.fingerprint : Buffer.alloc(0),
       answer: {
         status: 503,
         headers: { 'content-type': 'application/problem+json; charset=utf-8', 'retry-after': '1' },

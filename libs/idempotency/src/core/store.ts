@@ -26,6 +26,8 @@ export interface Answer {
 export interface NewRecord {
   fingerprint: Buffer;
   answer: Answer;
+  /** A store may add this to a record that it returns. A 422's log line then gives it. */
+  createdAt?: Date;
 }
 
 export interface StoredRecord extends NewRecord {

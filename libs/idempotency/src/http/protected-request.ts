@@ -4,7 +4,13 @@ import { from, lastValueFrom, mergeMap, type Observable, of } from 'rxjs';
 import { type Deferred, deferred } from '../core/async.js';
 import type { Engine } from '../core/engine.js';
 import { IdempotencyException, messageOf } from '../core/exception.js';
-import { execute, type Identity, type Job, type Result } from '../core/execute.js';
+import {
+  execute,
+  type Identity,
+  type Job,
+  type JobListener,
+  type Result,
+} from '../core/execute.js';
 import { Execution } from '../core/execution.js';
 import type { Ending, StoreIf } from '../core/fate.js';
 import { fingerprintOf } from '../core/fingerprint.js';
@@ -39,6 +45,7 @@ export class ProtectedRequest implements Job, EdgeListener {
   private readonly ambientHeaders: OutgoingHttpHeaders;
   private next!: CallHandler;
   private execution?: Execution;
+  private listener?: JobListener;
   /** An upload's chain starts before its claim, and stops at the last interceptor until then. */
   private upload?: { isRead: Deferred<void>; mayRun: Deferred<boolean> };
 
@@ -104,6 +111,10 @@ export class ProtectedRequest implements Job, EdgeListener {
     );
   }
 
+  listen(listener: JobListener): void {
+    this.listener = listener;
+  }
+
   async identify(execution: Execution): Promise<Identity> {
     const { route, context, request } = this;
     this.execution = execution;
@@ -161,7 +172,7 @@ export class ProtectedRequest implements Job, EdgeListener {
     } catch (invalid) {
       return this.onBroken(invalid, true);
     }
-    if (how === 'returned') execution!.unitOfWork?.close();
+    if (how === 'returned') this.listener!.onAnswered();
     this.held = { answer, isForeign: how === 'interrupted' };
     // Middleware has answered for a request that still waits for its key.
     if (how === 'interrupted' && isClaiming) {
@@ -218,8 +229,7 @@ export class ProtectedRequest implements Job, EdgeListener {
     if (this.held) [this.ending, this.held] = [deferred(), undefined];
     if (error instanceof IdempotencyException) edge.restart(this.headersFor(error));
     else edge.discardBody();
-    // An exception filter may write to a row that the work has locked.
-    this.execution?.unitOfWork?.undo();
+    this.listener?.onFailed();
 
     if (nest === 'waiting') {
       this.nest = 'has result';

@@ -20,6 +20,8 @@ const MAX_RESPONSE_BYTES = 256 * 2 ** 20;
 
 const isFunction = (value: unknown): boolean => typeof value === 'function';
 const isName = (value: unknown): boolean => typeof value === 'string' && isScopeName(value);
+const isHeaderName = (value: unknown): boolean =>
+  typeof value === 'string' && /^[\w!#$%&'*+.^`|~-]+$/.test(value);
 const hasMethods = (value: unknown, ...names: string[]): boolean =>
   names.every((name) => isFunction((Object(value) as Record<string, unknown>)[name]));
 
@@ -51,13 +53,10 @@ export const UNFINISHED_RULES: Rules<UnfinishedQuery> = {
 const SHARED_RULES: Rules<SharedOptions> = {
   ...LIMIT_RULES,
   clientId: [`a function or ${A_NAME}`, (value) => isFunction(value) || isName(value)],
-  key: [
-    "a function or a header's name",
-    (value) =>
-      isFunction(value) || (typeof value === 'string' && /^[\w!#$%&'*+.^`|~-]+$/.test(value)),
-  ],
+  key: ["a function or a header's name", (value) => isFunction(value) || isHeaderName(value)],
   required: ['true or false', (value) => typeof value === 'boolean'],
   fingerprint: A_FUNCTION,
+  vary: ['a list of header names', (value) => Array.isArray(value) && value.every(isHeaderName)],
   storeIf: A_FUNCTION,
   onDeadLetter: A_FUNCTION,
   maxAttempts: integer(1, 1_000_000),
@@ -84,6 +83,10 @@ const MODULE_RULES: Rules<IdempotencyModuleOptions> = {
   maxInFlight: integer(1, 1_000_000),
   // The vault checks it, since an error from here would print the value.
   encryption: ['an object', () => true],
+  docsUrl: [
+    'an http or https URL',
+    (value) => typeof value === 'string' && /^https?:\/\//.test(value) && URL.canParse(value),
+  ],
 };
 
 function assertNotBoth<T>(where: string, options: T, a: keyof T & string, b: keyof T & string): T {

@@ -38,7 +38,8 @@ export class KeyTable {
     // The LIMIT keeps the planner to one index probe for each key, whatever it knows of the table.
     this.lookUpSql = prepared(`
       SELECT (n - 1)::text, ${HEAD},
-        CASE WHEN octet_length(body) <= ${SMALL_BYTES} THEN encode(body, 'base64') END
+        CASE WHEN octet_length(body) <= ${SMALL_BYTES} THEN encode(body, 'base64') END,
+        ${epochMs('created_at')}
       FROM json_array_elements($1) WITH ORDINALITY AS wanted(id, n),
         LATERAL (SELECT * FROM ${table} WHERE client_id = id->>0 AND key = id->>1 LIMIT 1) AS found`);
     this.insertSql = prepared(`INSERT INTO ${table} AS stored (${COLUMNS})
@@ -143,7 +144,7 @@ function valuesOf({ clientId, key }: RecordId, record: NewRecord): (string | Buf
   return [clientId, key, record.fingerprint, String(status), JSON.stringify(headers), body];
 }
 
-function readRow([state, fingerprint, status, headers, body]: Row): Lookup {
+function readRow([state, fingerprint, status, headers, body, createdAt]: Row): Lookup {
   if (state || body === null) return (state ?? 'large') as Lookup;
   return {
     fingerprint: Buffer.from(fingerprint!, 'hex'),
@@ -152,6 +153,7 @@ function readRow([state, fingerprint, status, headers, body]: Row): Lookup {
       headers: JSON.parse(headers!) as AnswerHeaders,
       body: Buffer.from(body, 'base64'),
     },
+    createdAt: new Date(Number(createdAt)),
   };
 }
 
