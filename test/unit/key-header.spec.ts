@@ -1,7 +1,10 @@
 import fc from 'fast-check';
 import { keyInHeader } from '../../libs/idempotency/src/client/key.js';
 import { clientScope, consumerScope, keyText } from '../../libs/idempotency/src/core/identity.js';
-import { parseKeyHeader, readKeyHeader } from '../../libs/idempotency/src/http/key-header.js';
+import {
+  parseKeyHeader,
+  readKeyHeader,
+} from '../../libs/idempotency/src/http/request/key-header.js';
 
 fc.configureGlobal({ seed: 1, numRuns: 500 });
 const printable = fc.string({

@@ -4,9 +4,9 @@ import { IdempotencyException } from '../core/exception.js';
 import type { Identity } from '../core/execute.js';
 import { fingerprintOf } from '../core/fingerprint.js';
 import { invalidKey, isAbsent, keyText, MAX_ID_LENGTH } from '../core/identity.js';
-import { readKeyHeader } from '../http/key-header.js';
-import { scopeOf } from '../http/request-identity.js';
-import { type HttpRequest, rawRequest } from '../http/request.js';
+import { readKeyHeader } from '../http/request/key-header.js';
+import { scopeOf } from '../http/request/request-identity.js';
+import { type HttpRequest, rawRequest } from '../http/request/request.js';
 import { comparableArguments } from './comparable-arguments.js';
 import { type Call, isInBatch, type Mutation } from './mutation.js';
 

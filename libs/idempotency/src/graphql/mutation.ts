@@ -3,7 +3,7 @@ import type { GraphQLResolveInfo } from 'graphql';
 import { KEY_HEADER } from '../core/identity.js';
 import { type Limits, limitsOf } from '../core/limits.js';
 import type { IdempotentOptions, SharedOptions } from '../core/options.js';
-import type { HttpRequest } from '../http/request.js';
+import type { HttpRequest } from '../http/request/request.js';
 import type { Route } from '../http/route.js';
 import type { Handler } from '../transport/handler.js';
 

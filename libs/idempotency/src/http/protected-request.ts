@@ -20,27 +20,27 @@ import type { Origin } from '../core/outcome.js';
 import { leaveScopes } from '../core/scope.js';
 import type { Answer } from '../core/store.js';
 import { asAttempt } from '../transport/handler-watch.js';
-import type { Edge, EdgeListener, HttpAnswer } from './edge.js';
-import { type Circumstances, howItEnded } from './ending.js';
-import { ExpressEdge } from './express-edge.js';
-import { FastifyEdge, type FastifyReply } from './fastify-edge.js';
-import { asFiltered, problemOf, refusalHeaders } from './refusals.js';
-import { hasUnreadBody, requestFingerprint } from './request-fingerprint.js';
-import { identifyRequest } from './request-identity.js';
-import { type HttpRequest, rawRequest } from './request.js';
+import type { ResponseBuffer, BufferListener, HttpAnswer } from './response/response-buffer.js';
+import { type Circumstances, howItEnded } from './response/ending.js';
+import { ExpressBuffer } from './response/express-buffer.js';
+import { FastifyBuffer, type FastifyReply } from './response/fastify-buffer.js';
+import { asFiltered, problemOf, refusalHeaders } from './response/refusals.js';
+import { hasUnreadBody, requestFingerprint } from './request/request-fingerprint.js';
+import { identifyRequest } from './request/request-identity.js';
+import { type HttpRequest, rawRequest } from './request/request.js';
 import type { Route } from './route.js';
-import { REPLAYED_HEADER, routeHeaders } from './stored-headers.js';
-import { drainStreamedResult } from './streamed-answer.js';
+import { REPLAYED_HEADER, routeHeaders } from './response/stored-headers.js';
+import { drainStreamedResult } from './response/streamed-answer.js';
 
 const NO_KEY: Identity = { id: undefined, fingerprint: Buffer.alloc(0) };
 
 /** One HTTP request as a job: runs Nest's chain, and holds its answer until `execute` has ended. */
-export class ProtectedRequest implements Job, EdgeListener {
+export class ProtectedRequest implements Job, BufferListener {
   readonly origin: Origin;
   readonly limits: Limits;
   readonly storeIf?: StoreIf;
   private readonly request: HttpRequest;
-  private readonly edge: Edge;
+  private readonly buffer: ResponseBuffer;
   /** What middleware and guards set for this request alone. */
   private readonly ambientHeaders: OutgoingHttpHeaders;
   private next!: CallHandler;
@@ -86,11 +86,11 @@ export class ProtectedRequest implements Job, EdgeListener {
     this.storeIf = route.options.storeIf;
     this.request = request;
     const { maxResponseBytes } = route.limits;
-    this.edge =
+    this.buffer =
       'raw' in response
-        ? new FastifyEdge(response, maxResponseBytes, this)
-        : new ExpressEdge(response, next, maxResponseBytes, this);
-    this.ambientHeaders = this.edge.getHeaders();
+        ? new FastifyBuffer(response, maxResponseBytes, this)
+        : new ExpressBuffer(response, next, maxResponseBytes, this);
+    this.ambientHeaders = this.buffer.getHeaders();
     for (const name of [...route.declaredHeaders, 'content-type']) delete this.ambientHeaders[name];
   }
 
@@ -183,7 +183,7 @@ export class ProtectedRequest implements Job, EdgeListener {
   }
 
   onBroken(cause: unknown, isWhole = false): void {
-    if (!isWhole && !this.edge.isCollecting) return;
+    if (!isWhole && !this.buffer.isCollecting) return;
     const reason = messageOf(cause);
     this.fail(
       cause instanceof IdempotencyException
@@ -195,9 +195,9 @@ export class ProtectedRequest implements Job, EdgeListener {
   private runChain(execution: Execution): void {
     const run = async (): Promise<unknown> => {
       const result: unknown = await lastValueFrom(this.next.handle());
-      if (this.route.answersItself || this.chain === 'threw' || !this.edge.isCollecting)
+      if (this.route.answersItself || this.chain === 'threw' || !this.buffer.isCollecting)
         return result;
-      const draining = drainStreamedResult(this.edge, result);
+      const draining = drainStreamedResult(this.buffer, result);
       if (!draining) return result;
       await draining;
       // Nest would answer a second time, so it gets its result after this answer has left.
@@ -207,7 +207,7 @@ export class ProtectedRequest implements Job, EdgeListener {
       (result) => this.giveToNest(result),
       (error: unknown) => {
         if (this.nest !== 'waiting') return;
-        if (this.edge.isCollecting) return this.fail(execution.explain(error));
+        if (this.buffer.isCollecting) return this.fail(execution.explain(error));
         if (execution.handler !== 'pending')
           logError(`${this.route.label} failed after it had answered`, error);
         void this.left.promise.then(() => this.giveToNest(undefined));
@@ -224,11 +224,11 @@ export class ProtectedRequest implements Job, EdgeListener {
 
   /** Replaces whatever the route has answered. The app's filters shape the error. */
   private fail(error: unknown): void {
-    const { edge, nest } = this;
+    const { buffer, nest } = this;
     [this.chain, this.error] = ['threw', error];
     if (this.held) [this.ending, this.held] = [deferred(), undefined];
-    if (error instanceof IdempotencyException) edge.restart(this.headersFor(error));
-    else edge.discardBody();
+    if (error instanceof IdempotencyException) buffer.restart(this.headersFor(error));
+    else buffer.discardBody();
     this.listener?.onFailed();
 
     if (nest === 'waiting') {
@@ -236,7 +236,7 @@ export class ProtectedRequest implements Job, EdgeListener {
       this.result.reject(error);
     } else if (nest === 'has result') {
       this.nest = 'has raised';
-      leaveScopes(() => edge.raise(error));
+      leaveScopes(() => buffer.raise(error));
     } else {
       // The platform's error path can be taken only once.
       const refusal = error as IdempotencyException;
@@ -262,7 +262,7 @@ export class ProtectedRequest implements Job, EdgeListener {
       });
     } else if (!this.hasLeft) {
       const isNests = this.nest !== 'waiting' && !held!.isForeign;
-      if (isNests && !(this.error instanceof IdempotencyException)) this.edge.send(held!.answer);
+      if (isNests && !(this.error instanceof IdempotencyException)) this.buffer.send(held!.answer);
       else this.sendInstead(held!.answer);
     }
     if (!this.upload && this.execution?.handler === 'pending') this.giveToNest(undefined);
@@ -271,8 +271,8 @@ export class ProtectedRequest implements Job, EdgeListener {
   /** Sends an answer where Nest or the route has yet to send one. */
   private sendInstead(answer: HttpAnswer): void {
     this.hasLeft = true;
-    this.edge.send(answer);
-    this.edge.mute();
+    this.buffer.send(answer);
+    this.buffer.mute();
     this.left.resolve();
   }
 }

@@ -3,7 +3,7 @@ import { type IdempotencyErrorCode, IdempotencyException } from '../core/excepti
 import type { Handler } from '../transport/handler.js';
 import { declarerOf, metadata } from '../transport/metadata.js';
 import type { Route } from './route.js';
-import { REPLAYED_HEADER } from './stored-headers.js';
+import { REPLAYED_HEADER } from './response/stored-headers.js';
 
 // The metadata that @ApiHeader() and @ApiResponse() write, so @nestjs/swagger need not be imported.
 const PARAMETERS = 'swagger/apiParameters';

@@ -13,7 +13,7 @@ import { KnownClasses } from '../graphql/known-classes.js';
 import { describeMutation } from '../graphql/mutation.js';
 import { ProtectedMutation } from '../graphql/protected-mutation.js';
 import { findEntities } from './find-entities.js';
-import { holdFastifyAnswers } from '../http/fastify-edge.js';
+import { holdFastifyAnswers } from '../http/response/fastify-buffer.js';
 import { ProtectedRequest } from '../http/protected-request.js';
 import { describeRoute, isSafeMethod } from '../http/route.js';
 import { documentInSwagger } from '../http/swagger.js';

@@ -31,10 +31,10 @@ export interface RedisClient extends RedisNode {
 }
 
 /** ioredis queues commands while it reconnects; nobody is kept waiting longer than this. */
-export const PATIENCE_MS = 5_000;
+export const REPLY_TIMEOUT_MS = 5_000;
 
-export async function inTime<T>(reply: Promise<T>, patienceMs = PATIENCE_MS): Promise<T> {
-  const result = await within(Math.max(patienceMs, 0), reply);
+export async function inTime<T>(reply: Promise<T>, timeoutMs = REPLY_TIMEOUT_MS): Promise<T> {
+  const result = await within(Math.max(timeoutMs, 0), reply);
   if (result === LATE) throw new Error('Redis did not answer in time');
   return result;
 }

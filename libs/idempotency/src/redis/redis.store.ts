@@ -10,7 +10,7 @@ import type {
   RecordId,
 } from '../core/store.js';
 import { integer, validated } from '../core/validated.js';
-import { inTime, keysFrom, PATIENCE_MS, type RedisClient } from './client.js';
+import { inTime, keysFrom, REPLY_TIMEOUT_MS, type RedisClient } from './client.js';
 import { decodeRecord, encodeRecord, redisKey } from './record-format.js';
 import { defineScripts, type Integer, type Scripts } from './scripts.js';
 import { SettingsGuard } from './settings-guard.js';
@@ -69,7 +69,7 @@ export class RedisStore implements IdempotencyStore {
   async claim({ id, ttlMs, timeoutMs, patienceMs }: ClaimRequest): Promise<ClaimResult> {
     if (!id) return { state: 'claimed', claim: NO_KEY };
     if (DISCONNECTED.has(this.client.status)) throw new Error('Redis is not connected');
-    const deadline = performance.now() + Math.min(patienceMs, PATIENCE_MS);
+    const deadline = performance.now() + Math.min(patienceMs, REPLY_TIMEOUT_MS);
     await this.settings?.check(patienceMs);
     const { leaseMs, runAgainAfterCrash } = this.options;
     const [key, owner] = [this.keyOf(id), randomUUID()];

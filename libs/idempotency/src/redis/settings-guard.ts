@@ -2,13 +2,13 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore, within } from '../core/async.js';
 import { messageOf } from '../core/exception.js';
 import { logger } from '../core/log.js';
-import { inTime, mastersOf, PATIENCE_MS, type RedisClient, type RedisNode } from './client.js';
+import { inTime, mastersOf, REPLY_TIMEOUT_MS, type RedisClient, type RedisNode } from './client.js';
 
 /** Settings change under a running app, by CONFIG SET, a restart or a failover. */
 const FRESH_MS = 1_000;
 
 /** One silent server of a cluster must not hold up the keys of the others. */
-const RECHECK_PATIENCE_MS = 100;
+const RECHECK_TIMEOUT_MS = 100;
 
 /** Keeps the store off a Redis that may lose keys, since a lost key runs again. */
 export class SettingsGuard {
@@ -24,7 +24,7 @@ export class SettingsGuard {
     // The app may be about to connect a lazy client itself, which throws if another has done so.
     const probe = this.client.status === 'wait' ? this.client.duplicate() : undefined;
     probe?.on('error', ignore);
-    const deadline = performance.now() + PATIENCE_MS;
+    const deadline = performance.now() + REPLY_TIMEOUT_MS;
     do await within(deadline - performance.now(), this.ask(probe));
     while (!this.faults && (await sleep(50, performance.now() + 50 < deadline)));
     probe?.disconnect();
@@ -34,10 +34,10 @@ export class SettingsGuard {
   }
 
   /** Rejects unless keys are safe. Returns nothing while that is known. */
-  check(patienceMs: number): Promise<void> | undefined {
+  check(timeoutMs: number): Promise<void> | undefined {
     const wasSafe = this.faults?.length === 0;
     if (wasSafe && performance.now() - this.askedAt < FRESH_MS) return undefined;
-    const waitMs = Math.min(patienceMs, wasSafe ? RECHECK_PATIENCE_MS : PATIENCE_MS);
+    const waitMs = Math.min(timeoutMs, wasSafe ? RECHECK_TIMEOUT_MS : REPLY_TIMEOUT_MS);
     return within(waitMs, this.ask()).then(() => this.assertSafe());
   }
 

@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import { createServer, type Server } from 'node:http';
 import type { AddressInfo } from 'node:net';
 import type { INestApplication } from '@nestjs/common';
-import { REPLAYED_HEADER } from '../http/stored-headers.js';
+import { REPLAYED_HEADER } from '../http/response/stored-headers.js';
 
 export interface CheckedRequest {
   /** Default: POST. */

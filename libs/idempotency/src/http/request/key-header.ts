@@ -1,4 +1,4 @@
-import { invalidKey } from '../core/identity.js';
+import { invalidKey } from '../../core/identity.js';
 
 // The IETF draft makes the header an item of RFC 9651: a value, and then any parameters.
 const STRING = /"(?:[^"\\]|\\["\\])*"/.source;

@@ -1,9 +1,9 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { finished, type Readable } from 'node:stream';
-import { ignore } from '../core/async.js';
-import { leaveScopes } from '../core/scope.js';
-import type { AnswerHeaders } from '../core/store.js';
-import { IdempotencyException, messageOf, tooLarge } from '../core/exception.js';
+import { ignore } from '../../core/async.js';
+import { leaveScopes } from '../../core/scope.js';
+import type { AnswerHeaders } from '../../core/store.js';
+import { IdempotencyException, messageOf, tooLarge } from '../../core/exception.js';
 import { hideHangUp } from './hang-up.js';
 
 export interface HttpAnswer {
@@ -12,7 +12,7 @@ export interface HttpAnswer {
   body: Buffer;
 }
 
-export interface EdgeListener {
+export interface BufferListener {
   /** The route has ended an answer. Nothing leaves until `send` is called. */
   onAnswer(answer: HttpAnswer): void;
   /** The answer can never be completed. */
@@ -23,7 +23,7 @@ type Method = (...args: unknown[]) => unknown;
 type Held = 'write' | 'end' | 'writeHead' | 'flushHeaders' | 'destroy' | 'emit';
 
 /** Holds an answer at Node's response object: after Nest and the route, before compression. */
-export abstract class Edge {
+export abstract class ResponseBuffer {
   protected state: 'collecting' | 'answered' | 'sent' = 'collecting';
   private chunks: Buffer[] = [];
   private size = 0;
@@ -33,13 +33,13 @@ export abstract class Edge {
   private sources?: Readable[];
   /** Set once the client has gone. */
   private revealHangUp?: () => void;
-  private owesClose = false;
+  private hasDeferredClose = false;
   private readonly realEnd: Method;
 
   constructor(
     protected readonly raw: ServerResponse,
     private maxBytes: number,
-    protected readonly listener: EdgeListener,
+    protected readonly listener: BufferListener,
   ) {
     this.hold('write', (...args) => {
       if (this.takesWrites) this.collect(args[0], args[1]);
@@ -71,7 +71,7 @@ export abstract class Edge {
       // Streams piped into the answer would stop at this news, so it waits for the commit.
       if (event !== 'close') return emit.call(raw, event, ...args);
       this.revealHangUp ??= hideHangUp(raw);
-      return (this.owesClose = true);
+      return (this.hasDeferredClose = true);
     });
     if (raw.destroyed) this.revealHangUp = hideHangUp(raw);
   }
@@ -141,7 +141,7 @@ export abstract class Edge {
     // Middleware's listeners are no part of the request's transaction.
     leaveScopes(() => {
       this.deliver(answer);
-      if (this.owesClose) this.raw.emit('close');
+      if (this.hasDeferredClose) this.raw.emit('close');
     });
   }
 

@@ -1,5 +1,5 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
-import { Edge, type EdgeListener } from './edge.js';
+import { ResponseBuffer, type BufferListener } from './response-buffer.js';
 
 const SHARES_HIDDEN_CLASSES = Number.parseInt(process.versions.node) >= 24;
 
@@ -17,12 +17,12 @@ function asHashTable<T extends object>(object: T): T {
   return object;
 }
 
-export class ExpressEdge extends Edge {
+export class ExpressBuffer extends ResponseBuffer {
   constructor(
     response: ServerResponse,
     private readonly next: (error: unknown) => void,
     maxBytes: number,
-    listener: EdgeListener,
+    listener: BufferListener,
   ) {
     super(asHashTable(response), maxBytes, listener);
   }

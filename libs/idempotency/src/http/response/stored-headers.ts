@@ -1,5 +1,5 @@
 import { type OutgoingHttpHeaders, validateHeaderName, validateHeaderValue } from 'node:http';
-import type { AnswerHeaders } from '../core/store.js';
+import type { AnswerHeaders } from '../../core/store.js';
 
 export const REPLAYED_HEADER = 'Idempotent-Replayed';
 

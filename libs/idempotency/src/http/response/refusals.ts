@@ -1,6 +1,6 @@
 import type { OutgoingHttpHeaders } from 'node:http';
-import type { IdempotencyException } from '../core/exception.js';
-import type { HttpAnswer } from './edge.js';
+import type { IdempotencyException } from '../../core/exception.js';
+import type { HttpAnswer } from './response-buffer.js';
 
 const RETRY_AFTER_SECONDS = '1';
 

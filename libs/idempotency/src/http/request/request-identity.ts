@@ -7,13 +7,13 @@ import {
   isAbsent,
   keyText,
   noClient,
-} from '../core/identity.js';
-import type { FromContext } from '../core/options.js';
-import type { RecordId } from '../core/store.js';
-import { IdempotencyException } from '../core/exception.js';
+} from '../../core/identity.js';
+import type { FromContext } from '../../core/options.js';
+import type { RecordId } from '../../core/store.js';
+import { IdempotencyException } from '../../core/exception.js';
 import { readKeyHeader } from './key-header.js';
 import { type HttpRequest, rawRequest } from './request.js';
-import type { Route } from './route.js';
+import type { Route } from '../route.js';
 
 const PRINTABLE_ASCII = /^[\x20-\x7e]+$/;
 

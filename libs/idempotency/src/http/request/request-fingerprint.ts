@@ -4,8 +4,8 @@ import { createReadStream } from 'node:fs';
 import type { IncomingMessage } from 'node:http';
 import { unescape } from 'node:querystring';
 import { pipeline } from 'node:stream/promises';
-import { fingerprintOf, unreadable } from '../core/fingerprint.js';
-import { IdempotencyException } from '../core/exception.js';
+import { fingerprintOf, unreadable } from '../../core/fingerprint.js';
+import { IdempotencyException } from '../../core/exception.js';
 import { type HttpRequest, rawRequest, type UploadedFile } from './request.js';
 
 function announcesBody(raw: IncomingMessage): boolean {

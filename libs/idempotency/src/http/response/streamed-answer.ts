@@ -1,5 +1,5 @@
 import { StreamableFile } from '@nestjs/common';
-import type { Edge } from './edge.js';
+import type { ResponseBuffer } from './response-buffer.js';
 
 export function isStream(value: unknown): value is AsyncIterable<unknown> {
   return typeof value === 'object' && value !== null && Symbol.asyncIterator in value;
@@ -10,17 +10,20 @@ export function isWebResponse(value: unknown): value is Response {
 }
 
 /**
- * Reads a returned stream into the edge, or returns nothing for any other result. Left to Nest, the
+ * Reads a returned stream into the buffer, or returns nothing for any other result. Left to Nest, the
  * stream would be dropped when the client hangs up, and its failure answered with a 400.
  */
-export function drainStreamedResult(edge: Edge, result: unknown): Promise<void> | undefined {
-  if (isWebResponse(result)) return edge.drainResponse(result);
+export function drainStreamedResult(
+  buffer: ResponseBuffer,
+  result: unknown,
+): Promise<void> | undefined {
+  if (isWebResponse(result)) return buffer.drainResponse(result);
   if (!(result instanceof StreamableFile) && !isStream(result)) return undefined;
 
   const file = result instanceof StreamableFile ? result : undefined;
   const { type = 'application/octet-stream', disposition, length } = file?.getHeaders() ?? {};
-  const own = edge.getHeaders();
-  return edge.drain(file?.getStream() ?? (result as AsyncIterable<unknown>), {
+  const own = buffer.getHeaders();
+  return buffer.drain(file?.getStream() ?? (result as AsyncIterable<unknown>), {
     'content-type': own['content-type'] ?? type,
     'content-disposition': own['content-disposition'] ?? (disposition as string | undefined),
     'content-length': own['content-length'] ?? length,

@@ -1,12 +1,12 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { AbstractHttpAdapter } from '@nestjs/core';
-import { Edge, type EdgeListener, type HttpAnswer } from './edge.js';
+import { ResponseBuffer, type BufferListener, type HttpAnswer } from './response-buffer.js';
 import { isStream, isWebResponse } from './streamed-answer.js';
 
-const EDGE = Symbol('edge');
+const BUFFER = Symbol('buffer');
 
 export interface FastifyReply {
-  [EDGE]?: FastifyEdge;
+  [BUFFER]?: FastifyBuffer;
   raw: ServerResponse;
   sent: boolean;
   getHeaders(): OutgoingHttpHeaders;
@@ -26,14 +26,14 @@ export function holdFastifyAnswers(adapter: AbstractHttpAdapter | undefined): vo
   hooked.add(adapter);
   const fastify = adapter.getInstance<{ addHook(name: 'onSend', hook: OnSend): void }>();
   fastify.addHook('onSend', (_request, reply, payload, proceed) => {
-    const edge = reply[EDGE];
-    if (edge) edge.onSend(payload, proceed);
+    const buffer = reply[BUFFER];
+    if (buffer) buffer.onSend(payload, proceed);
     else proceed(null, payload);
   });
 }
 
 /** Fastify compresses in a later hook, so the answer is held in a hook too, besides `reply.raw`. */
-export class FastifyEdge extends Edge {
+export class FastifyBuffer extends ResponseBuffer {
   /** Resumes the hooks that follow. Those of a superseded `send()` are never resumed. */
   private resume?: Proceed;
   private outgoing?: HttpAnswer;
@@ -41,10 +41,10 @@ export class FastifyEdge extends Edge {
   constructor(
     private readonly reply: FastifyReply,
     maxBytes: number,
-    listener: EdgeListener,
+    listener: BufferListener,
   ) {
     super(reply.raw, maxBytes, listener);
-    reply[EDGE] = this;
+    reply[BUFFER] = this;
   }
 
   getHeaders(): OutgoingHttpHeaders {

@@ -1,6 +1,6 @@
-import type { Execution } from '../core/execution.js';
-import type { Ending } from '../core/fate.js';
-import type { Route } from './route.js';
+import type { Execution } from '../../core/execution.js';
+import type { Ending } from '../../core/fate.js';
+import type { Route } from '../route.js';
 
 export interface Circumstances {
   status: number;
