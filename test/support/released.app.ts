@@ -108,7 +108,7 @@ const key = (context) => context.switchToRpc().getData().id;
 @Controller()
 class Messages {
   @MessagePattern('ask')
-  @Idempotent({ key })
+  @Idempotent({ key, consumer: 'Messages.ask' })
   ask(@Payload() { replies }) {
     runs++;
     return of(...replies);

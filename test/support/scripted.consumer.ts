@@ -30,7 +30,8 @@ export function consumer(config = {}) {
   }
   Object.defineProperty(Scripted, 'name', { value: name });
   const descriptor = Object.getOwnPropertyDescriptor(Scripted.prototype, 'handle');
-  for (const decorate of [...(options === null ? [] : [Idempotent(options)]), ...decorators]) {
+  const own = options === null ? [] : [Idempotent({ consumer: `${name}.handle`, ...options })];
+  for (const decorate of [...own, ...decorators]) {
     decorate(Scripted.prototype, 'handle', descriptor);
   }
   return Object.assign(script, { controller: Scripted });

@@ -207,7 +207,6 @@ export function tcpTests() {
     const named = { consumer: 'billing' };
     test.each([
       ['one name on one pattern', [{ options: named }, { name: 'Audit', options: named }]],
-      ['two classes called the same', [{ pattern: 'orders.*' }, { pattern: 'orders.paid' }]],
       [
         'one pattern spelled in two orders',
         [{ pattern: { a: 1, b: 2 } }, { pattern: { b: 2, a: 1 } }].map((one) => ({
@@ -226,9 +225,26 @@ export function tcpTests() {
       expect(await t.ask(m1, 'refund')).toMatchObject({ code: 'idempotency_key_reused' });
     });
 
-    test('a clientId function stops the app', async () => {
-      const billing = consumer({ options: { clientId: () => 'tenant' } });
-      await expect(startTcp([billing])).rejects.toThrow('a consumer needs a fixed name');
+    test.each([
+      [{}, 'Billing.handle'],
+      [{ clientId: 'public' }, 'public'],
+      [{ clientId: () => 'tenant' }, 'Billing.handle'],
+    ])('with %p and no name, the app stops and names the scope of its old keys', (options, old) =>
+      expect(
+        startTcp([consumer({ options: { consumer: undefined, ...options } })]),
+      ).rejects.toThrow(
+        new RegExp(`Billing.handle: a message handler needs a "consumer".* consumer: "${old}"`),
+      ),
+    );
+
+    test('two services with one class name and one database each run every event', async () => {
+      const [billing, shipping] = ['billing', 'shipping'].map((name) =>
+        replying({ name: 'OrdersController', options: { consumer: name } }),
+      );
+      const first = await startTcp([billing]);
+      const second = await startTcp([shipping], { database: first.database });
+      for (let id = 0; id < 10; id++) await Promise.all([first.ask({ id }), second.ask({ id })]);
+      expect([billing.runs, shipping.runs]).toEqual([10, 10]);
     });
   });
 

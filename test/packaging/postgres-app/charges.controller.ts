@@ -74,7 +74,7 @@ export class ChargesController {
   }
 
   @MessagePattern('charge', Transport.TCP)
-  @Idempotent({ key: (context) => context.switchToRpc().getData().id })
+  @Idempotent({ consumer: 'charges', key: (context) => context.switchToRpc().getData().id })
   async consume(@Payload() { amount }: { amount: number }) {
     const charge = await this.charges.save({ amount });
     if (amount < 0) throw new Error('Negative amount');

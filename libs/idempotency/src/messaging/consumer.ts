@@ -37,12 +37,13 @@ export function describeConsumers(handlers: Handler[], defaults: SharedOptions):
 function describeConsumer(handler: Handler, defaults: SharedOptions): Consumer {
   const { onDeadLetter, maxAttempts } = defaults;
   const options = { onDeadLetter, maxAttempts, ...handler.options };
-  const name = options.consumer ?? options.clientId ?? handler.label;
-  if (typeof name === 'function') {
-    // Two consumers of one message would compute the same scope, and one would never run.
+  const name = options.consumer;
+  if (name === undefined) {
+    // No default is safe: two services on one database can share a class name, and so their keys.
+    const earlier = typeof options.clientId === 'string' ? options.clientId : handler.label;
     const why =
-      'a consumer needs a fixed name, not a "clientId" function. Set "consumer", and make the ' +
-      'sender part of the key: key: (context) => [tenantId, messageId].';
+      'a message handler needs a "consumer": a fixed name that no other service on this store ' +
+      `uses. To keep the keys that version 0.2 stored, set consumer: ${JSON.stringify(earlier)}.`;
     throw cannotProtect(handler.label, why);
   }
   return {
@@ -55,7 +56,7 @@ function describeConsumer(handler: Handler, defaults: SharedOptions): Consumer {
   };
 }
 
-/** Sharing a name is deliberate across transports, or across patterns if the app chose the name. */
+/** Sharing a name is deliberate across transports, or across patterns. */
 function shareKeys(a: Consumer, b: Consumer): boolean {
   if (a.name !== b.name || (a.transport ?? b.transport) !== (b.transport ?? a.transport)) {
     return false;
@@ -63,8 +64,5 @@ function shareKeys(a: Consumer, b: Consumer): boolean {
   const [ours, theirs] = [a, b].map(({ handler }) =>
     metadata<unknown[]>(NEST.patterns, handler.method)!,
   );
-  return (
-    a.name === a.handler.label ||
-    ours.some((pattern) => theirs.some((other) => isDeepStrictEqual(pattern, other)))
-  );
+  return ours.some((pattern) => theirs.some((other) => isDeepStrictEqual(pattern, other)));
 }
