@@ -1,5 +1,5 @@
 import { Transport } from '@nestjs/microservices';
-import { settleBrokerMessages } from '../../../libs/idempotency/src/messaging/broker-servers.js';
+import { settleBrokerMessages } from '../../../libs/idempotency/src/messaging/brokers/servers.js';
 
 // Before 11.1.4, Nest's ModulesContainer is a plain map with no registry of servers.
 const startWith = (transport) => () =>

@@ -1,7 +1,7 @@
 import { logError } from '../core/log.js';
 import type { Consumer } from './consumer.js';
-import { deliveryOf } from './delivery.js';
-import type { DeadLetter } from './receipt.js';
+import { deliveryOf } from './envelope.js';
+import type { DeadLetter } from './brokers/attempt.js';
 
 /** Logs it and tells the app's hook. Resolves to false if the hook could not take it. */
 export async function reportDeadLetter(

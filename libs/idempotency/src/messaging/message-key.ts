@@ -2,7 +2,7 @@ import { isUtf8 } from 'node:buffer';
 import type { ExecutionContext } from '@nestjs/common';
 import { invalidKey, KEY_HEADER } from '../core/identity.js';
 import type { IdempotentOptions } from '../core/options.js';
-import { type Delivery, headerOf } from './delivery.js';
+import { type Delivery, headerOf } from './envelope.js';
 
 /** What a decoder puts in place of every byte that is not UTF-8. */
 const REPLACEMENT = '\uFFFD';

@@ -10,9 +10,9 @@ import { IdempotencyException } from '../core/exception.js';
 import { asAttempt } from '../transport/handler-watch.js';
 import type { Consumer } from './consumer.js';
 import { reportDeadLetter } from './dead-letter.js';
-import { asksForRedelivery, deliveryOf } from './delivery.js';
+import { asksForRedelivery, deliveryOf } from './envelope.js';
 import { messageKey } from './message-key.js';
-import { type Receipt, receipts } from './receipt.js';
+import { type Receipt, receipts } from './brokers/attempt.js';
 import { readStoredReplies, toStoredReply } from './replies.js';
 
 /** An event has one reply, undefined: some transports fail on an empty stream. */

@@ -19,7 +19,7 @@ import { describeRoute, isSafeMethod } from '../http/route.js';
 import { documentInSwagger } from '../http/swagger.js';
 import type { Protector } from './idempotency.interceptor.js';
 import { type IdempotencyModuleOptions, MODULE_OPTIONS } from '../core/options.js';
-import { settleBrokerMessages } from '../messaging/broker-servers.js';
+import { settleBrokerMessages } from '../messaging/brokers/servers.js';
 import { describeConsumers } from '../messaging/consumer.js';
 import { ProtectedMessage } from '../messaging/protected-message.js';
 import { assertNoDecoratedProvider, findHandlers } from './find-handlers.js';

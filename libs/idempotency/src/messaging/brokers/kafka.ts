@@ -5,7 +5,7 @@ import {
   replacing,
   withMethodsOf,
 } from './broker.js';
-import { type KafkaContext, type KafkaMessage, unparsed } from './delivery.js';
+import { type KafkaContext, type KafkaMessage, unparsed } from '../envelope.js';
 
 export interface KafkaServer {
   groupId: string;

@@ -1,14 +1,14 @@
 import type { ModulesContainer } from '@nestjs/core';
 import type { Observable } from 'rxjs';
-import type { Engine } from '../core/engine.js';
-import { cannotProtect } from '../transport/handler.js';
-import { metadata, NEST } from '../transport/metadata.js';
-import type { Listener, Receiver } from './attempt.js';
+import type { Engine } from '../../core/engine.js';
+import { cannotProtect } from '../../transport/handler.js';
+import { metadata, NEST } from '../../transport/metadata.js';
+import type { Listener, Receiver } from './run-handler.js';
 import type { Broker } from './broker.js';
-import type { Consumer } from './consumer.js';
+import type { Consumer } from '../consumer.js';
 import { Kafka, type KafkaServer } from './kafka.js';
 import { RabbitMq, type RmqServer } from './rabbitmq.js';
-import { Inbox } from './settlement.js';
+import { Inbox } from './inbox.js';
 
 /** `Transport.RMQ` and `Transport.KAFKA` in @nestjs/microservices, an optional peer. */
 const BROKER_TRANSPORTS: unknown[] = [5, 6];

@@ -1,6 +1,6 @@
 import { hash } from 'node:crypto';
-import { Activity, ignore } from '../core/async.js';
-import { logError } from '../core/log.js';
+import { Activity, ignore } from '../../core/async.js';
+import { logError } from '../../core/log.js';
 import {
   type Broker,
   type Custody,
@@ -8,8 +8,8 @@ import {
   replacing,
   withMethodsOf,
 } from './broker.js';
-import type { RmqChannel, RmqContext, RmqMessage } from './delivery.js';
-import type { Receipt } from './receipt.js';
+import type { RmqChannel, RmqContext, RmqMessage } from '../envelope.js';
+import type { Receipt } from './attempt.js';
 
 export interface RmqServer {
   noAck: boolean;

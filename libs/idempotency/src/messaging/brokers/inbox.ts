@@ -1,12 +1,12 @@
 import { from, type Observable, of, throwError } from 'rxjs';
-import { LATE, within } from '../core/async.js';
-import type { Engine } from '../core/engine.js';
-import { consumerScope } from '../core/identity.js';
-import { contained } from '../core/log.js';
-import { attempt, type Receiver, type Report, unattempted } from './attempt.js';
+import { LATE, within } from '../../core/async.js';
+import type { Engine } from '../../core/engine.js';
+import { consumerScope } from '../../core/identity.js';
+import { contained } from '../../core/log.js';
+import { attempt, type Receiver, type Report, unattempted } from './run-handler.js';
 import { Backlog } from './backlog.js';
 import { type Broker, type Custody, type Message, type Verdict, VERDICTS } from './broker.js';
-import { reportDeadLetter } from './dead-letter.js';
+import { reportDeadLetter } from '../dead-letter.js';
 
 const STORE_CHECK_MS = 5_000;
 const STOPPING = new Error('The app is shutting down, so the message is left to the broker.');

@@ -1,4 +1,4 @@
-import type { Receipt } from './receipt.js';
+import type { Receipt } from './attempt.js';
 
 /**
  * From best to worst: when handlers of one delivery disagree, the worst wins. After `wait` and

@@ -1,10 +1,10 @@
 import { ExecutionContextHost } from '@nestjs/core/helpers/execution-context-host.js';
 import { isObservable, lastValueFrom, toArray } from 'rxjs';
-import { IdempotencyException, messageOf } from '../core/exception.js';
+import { IdempotencyException, messageOf } from '../../core/exception.js';
 import type { Broker, Message, Verdict } from './broker.js';
-import type { Consumer } from './consumer.js';
-import { asksForRedelivery } from './delivery.js';
-import { type DeadLetter, type Receipt, receipts } from './receipt.js';
+import type { Consumer } from '../consumer.js';
+import { asksForRedelivery } from '../envelope.js';
+import { type DeadLetter, type Receipt, receipts } from './attempt.js';
 
 /** A handler as Nest's server calls it: with its guards, interceptors and exception filters. */
 export interface Listener {
