@@ -1,6 +1,6 @@
 import { logError } from '../core/log.js';
 import type { Consumer } from './consumer.js';
-import { deliveryOf } from './envelope.js';
+import { envelopeOf } from './envelope.js';
 import type { DeadLetter } from './brokers/attempt.js';
 
 /** Logs it and tells the app's hook. Resolves to false if the hook could not take it. */
@@ -8,7 +8,7 @@ export async function reportDeadLetter(
   { handler, options }: Consumer,
   { error, context, key }: DeadLetter,
 ): Promise<boolean> {
-  const { pattern, position } = deliveryOf(Object(context.getArgByIndex(1)) as object);
+  const { pattern, position } = envelopeOf(Object(context.getArgByIndex(1)) as object);
   const which = JSON.stringify({ pattern, key, position });
   logError(`${handler.label} can never process the message ${which}`, error);
   try {

@@ -56,7 +56,7 @@ interface OtherContext {
 }
 
 /** What a transport says about one message, besides its payload. */
-export interface Delivery {
+export interface Envelope {
   /** The subject, topic or pattern that it came by. */
   pattern?: string;
   /** Where to find it again, for the log. */
@@ -71,10 +71,10 @@ export interface Delivery {
 /** Each Kafka message as it arrived, by what Nest's parser made of it: the parser loses bytes. */
 export const unparsed = new WeakMap<object, KafkaMessage>();
 
-export function deliveryOf(context: object): Delivery {
-  if ('getChannelRef' in context) return rabbitDelivery(context as RmqContext);
-  if ('getPartition' in context) return kafkaDelivery(context as KafkaContext);
-  if ('getSubject' in context) return natsDelivery(context as NatsContext);
+export function envelopeOf(context: object): Envelope {
+  if ('getChannelRef' in context) return rabbitEnvelope(context as RmqContext);
+  if ('getPartition' in context) return kafkaEnvelope(context as KafkaContext);
+  if ('getSubject' in context) return natsEnvelope(context as NatsContext);
   const other: OtherContext = context;
   return {
     pattern: other.getPattern?.() ?? other.getTopic?.() ?? other.getChannel?.(),
@@ -82,14 +82,14 @@ export function deliveryOf(context: object): Delivery {
   };
 }
 
-export function headerOf({ headers }: Delivery, name: string): unknown {
+export function headerOf({ headers }: Envelope, name: string): unknown {
   const wanted = name.toLowerCase();
   const values = headers.flatMap(([other, value]) => (other.toLowerCase() === wanted ? value : []));
   if (values.length > 1) throw invalidKey('was sent more than once');
   return values[0];
 }
 
-function rabbitDelivery(context: RmqContext): Delivery {
+function rabbitEnvelope(context: RmqContext): Envelope {
   const { messageId, headers } = context.getMessage().properties;
   return {
     pattern: context.getPattern(),
@@ -98,7 +98,7 @@ function rabbitDelivery(context: RmqContext): Delivery {
   };
 }
 
-function kafkaDelivery(context: KafkaContext): Delivery {
+function kafkaEnvelope(context: KafkaContext): Envelope {
   const message = context.getMessage();
   const { offset, key, headers = {} } = unparsed.get(message) ?? message;
   return {
@@ -109,13 +109,13 @@ function kafkaDelivery(context: KafkaContext): Delivery {
   };
 }
 
-function natsDelivery(context: NatsContext): Delivery {
-  const delivery: Delivery = {
+function natsEnvelope(context: NatsContext): Envelope {
+  const envelope: Envelope = {
     pattern: context.getSubject(),
     headers: [...(context.getHeaders() ?? [])],
-    id: () => headerOf(delivery, 'Nats-Msg-Id'),
+    id: () => headerOf(envelope, 'Nats-Msg-Id'),
   };
-  return delivery;
+  return envelope;
 }
 
 /** A `KafkaRetriableException`, the one exception that Nest's filter passes on as it is. */

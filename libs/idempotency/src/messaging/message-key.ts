@@ -2,7 +2,7 @@ import { isUtf8 } from 'node:buffer';
 import type { ExecutionContext } from '@nestjs/common';
 import { invalidKey, KEY_HEADER } from '../core/identity.js';
 import type { IdempotentOptions } from '../core/options.js';
-import { type Delivery, headerOf } from './envelope.js';
+import { type Envelope, headerOf } from './envelope.js';
 
 /** What a decoder puts in place of every byte that is not UTF-8. */
 const REPLACEMENT = '\uFFFD';
@@ -11,16 +11,16 @@ const REPLACEMENT = '\uFFFD';
 export async function messageKey(
   { key }: IdempotentOptions,
   context: ExecutionContext,
-  delivery: Delivery,
+  envelope: Envelope,
 ): Promise<unknown> {
   let id: unknown;
   if (typeof key === 'function') id = await key(context);
-  else if (key) id = headerOf(delivery, key);
-  else id = delivery.id?.() ?? headerOf(delivery, KEY_HEADER);
-  return Array.isArray(id) ? id.map((part) => exact(part, delivery)) : exact(id, delivery);
+  else if (key) id = headerOf(envelope, key);
+  else id = envelope.id?.() ?? headerOf(envelope, KEY_HEADER);
+  return Array.isArray(id) ? id.map((part) => exact(part, envelope)) : exact(id, envelope);
 }
 
-function exact(part: unknown, { undecoded = [] }: Delivery): unknown {
+function exact(part: unknown, { undecoded = [] }: Envelope): unknown {
   if (Buffer.isBuffer(part)) return textOf(part);
   if (typeof part !== 'string' || !(part.includes(REPLACEMENT) || part.includes('\0'))) return part;
   const [source, ...others] = undecoded.filter((bytes) => bytes.toString() === part);

@@ -10,9 +10,9 @@ import { IdempotencyException } from '../core/exception.js';
 import { asAttempt } from '../transport/handler-watch.js';
 import type { Consumer } from './consumer.js';
 import { reportDeadLetter } from './dead-letter.js';
-import { asksForRedelivery, deliveryOf } from './envelope.js';
+import { asksForRedelivery, envelopeOf } from './envelope.js';
 import { messageKey } from './message-key.js';
-import { type Receipt, receipts } from './brokers/attempt.js';
+import { type Attempt, attemptsByContext } from './brokers/attempt.js';
 import { readStoredReplies, toStoredReply } from './replies.js';
 
 /** An event has one reply, undefined: some transports fail on an empty stream. */
@@ -22,7 +22,7 @@ const NO_REPLY = [undefined];
 export class ProtectedMessage {
   private execution?: Execution;
   private readonly transportContext: object;
-  private readonly receipt?: Receipt;
+  private readonly attempt?: Attempt;
   private progress: 'received' | 'identified' | 'claimed' = 'received';
   private replies: unknown[] = [];
 
@@ -32,7 +32,7 @@ export class ProtectedMessage {
     private readonly context: ExecutionContext,
   ) {
     this.transportContext = Object(context.getArgByIndex(1)) as object;
-    this.receipt = receipts.get(this.transportContext);
+    this.attempt = attemptsByContext.get(this.transportContext);
   }
 
   first(next: CallHandler): Observable<unknown> {
@@ -45,7 +45,7 @@ export class ProtectedMessage {
   }
 
   private async consume(next: CallHandler): Promise<unknown[]> {
-    const { consumer, receipt, context } = this;
+    const { consumer, attempt, context } = this;
     try {
       const { replayed, body } = await runOnce(this.engine, {
         origin: { source: 'message', operation: consumer.handler.label, context },
@@ -53,12 +53,12 @@ export class ProtectedMessage {
         identify: (execution) => this.identify(execution),
         work: (execution) => this.work(execution, next),
       });
-      if (receipt) receipt.ending = 'committed';
+      if (attempt) attempt.ending = 'committed';
       if (consumer.isEvent) return NO_REPLY;
       return replayed ? readStoredReplies(body.toString()) : this.replies;
     } catch (error) {
-      if (receipt) receipt.ending = { error, context, key: this.execution?.id?.key };
-      const isDealtWith = this.isHopeless(error) ? await this.giveUp(error) : !!receipt?.rejection;
+      if (attempt) attempt.ending = { error, context, key: this.execution?.id?.key };
+      const isDealtWith = this.isPermanent(error) ? await this.giveUp(error) : !!attempt?.rejection;
       // A transport that redelivers does so when an event's handler throws.
       if (isDealtWith && consumer.isEvent) return NO_REPLY;
       throw await asRpcError(error);
@@ -69,8 +69,8 @@ export class ProtectedMessage {
     this.execution = execution;
     const { context } = this;
     const { name, options } = this.consumer;
-    const delivery = deliveryOf(this.transportContext);
-    const key = await messageKey(options, context, delivery);
+    const envelope = envelopeOf(this.transportContext);
+    const key = await messageKey(options, context, envelope);
     if (isAbsent(key) && options.required !== false) {
       const reason =
         typeof options.key === 'function'
@@ -82,7 +82,7 @@ export class ProtectedMessage {
       id: isAbsent(key) ? undefined : { clientId: consumerScope(name), key: keyText(key) },
       fingerprint: options.fingerprint
         ? fingerprintOf('message', await options.fingerprint(context))
-        : fingerprintOf('message', delivery.pattern, context.getArgByIndex(0)),
+        : fingerprintOf('message', envelope.pattern, context.getArgByIndex(0)),
     };
     this.progress = 'identified';
     return identity;
@@ -94,7 +94,7 @@ export class ProtectedMessage {
     if (execution.handler === 'threw' || execution.handler === 'running') {
       throw new Error('An interceptor answered for a handler that failed or was still running.');
     }
-    if (this.receipt?.rejection) {
+    if (this.attempt?.rejection) {
       // The same as throwing, also to a store that must decide whether the key may run again.
       execution.disown();
       throw new Error('The message was rejected by hand.');
@@ -105,7 +105,7 @@ export class ProtectedMessage {
   }
 
   /** Whether every redelivery would fail in the same way. */
-  private isHopeless(error: unknown): boolean {
+  private isPermanent(error: unknown): boolean {
     const isClaimed = this.progress === 'claimed';
     if (error instanceof IdempotencyException) {
       return error.code === 'idempotency_response_too_large' || (!error.retryable && !isClaimed);
@@ -121,8 +121,8 @@ export class ProtectedMessage {
 
   private async giveUp(error: unknown): Promise<boolean> {
     const deadLetter = { error, context: this.context, key: this.execution?.id?.key };
-    if (!this.receipt) return reportDeadLetter(this.consumer, deadLetter);
-    this.receipt.deadLetter = deadLetter;
+    if (!this.attempt) return reportDeadLetter(this.consumer, deadLetter);
+    this.attempt.deadLetter = deadLetter;
     return true;
   }
 }

@@ -8,7 +8,7 @@ export interface DeadLetter {
 }
 
 /** What one handler made of one delivery, for the code that answers the broker. */
-export interface Receipt {
+export interface Attempt {
   /** The commit, or the failure as it was before any filter. Absent if the interceptor never ran. */
   ending?: 'committed' | DeadLetter;
   deadLetter?: DeadLetter;
@@ -17,4 +17,4 @@ export interface Receipt {
 }
 
 /** By the transport's context. Only messages from RabbitMQ and Kafka have one. */
-export const receipts = new WeakMap<object, Receipt>();
+export const attemptsByContext = new WeakMap<object, Attempt>();

@@ -33,8 +33,8 @@ export class Backlog {
     return backOff(failures, MAX_PAUSE_MS, signal);
   }
 
-  async afterRefusal(refusals: number, signal: AbortSignal): Promise<void> {
-    await backOff(refusals, MAX_STORE_PAUSE_MS, signal);
+  async afterStoreFault(faults: number, signal: AbortSignal): Promise<void> {
+    await backOff(faults, MAX_STORE_PAUSE_MS, signal);
     const probe = (): void => {
       if (this.forStore.callNext()) this.probes!.refresh();
       else this.probes = undefined;

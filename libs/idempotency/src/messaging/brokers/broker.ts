@@ -1,10 +1,10 @@
-import type { Receipt } from './attempt.js';
+import type { Attempt } from './attempt.js';
 
 /**
  * From best to worst: when handlers of one delivery disagree, the worst wins. After `wait` and
- * `again` the message is tried once more, but only `again` is its own fault and uses up an attempt.
+ * `retry` the message is tried once more, but only `retry` is its own fault and uses up an attempt.
  */
-export const VERDICTS = ['done', 'drop', 'wait', 'again'] as const;
+export const VERDICTS = ['done', 'drop', 'wait', 'retry'] as const;
 export type Verdict = (typeof VERDICTS)[number];
 
 /** The arguments of one of Nest's message handlers. */
@@ -17,26 +17,26 @@ export interface Broker<Context extends object = object> {
   /** Whether the sender waits for a reply, and so hears of a failure. */
   isRequest(context: Context): boolean;
   /** A context for one handler, through which nothing can be acknowledged early. */
-  holdBack(context: Context, receipt: Receipt): Context;
-  /** `letGo` is called when the broker wants the message back, or has taken it. */
-  take(context: Context, letGo: (reason: unknown) => void): Custody<Context>;
+  deferAcks(context: Context, attempt: Attempt): Context;
+  /** `abort` is called when the broker wants the message back, or has taken it. */
+  track(context: Context, abort: (reason: unknown) => void): Delivery<Context>;
   /** Resolves once closing the connection can lose no message. */
   beforeClose?(): Promise<void>;
 }
 
 /** One delivery, from its arrival until the broker is answered. */
-export interface Custody<Context = object> {
+export interface Delivery<Context = object> {
   /** Attempts that earlier deliveries have used. */
   readonly attempts: number;
   /** How many attempts the broker would allow before it dropped the message. */
   readonly maxAttempts: number;
   /** Consumers keep dying with it, and one more death would lose it. */
-  readonly isAtRisk: boolean;
+  readonly isLastChance: boolean;
   /** Whether a failure is retried through the broker, rather than in this process. */
   readonly redelivers: boolean;
   /** Decodes it again, since a pipe or a handler may have changed the payload. */
   fresh(attempts: number): Promise<Message<Context>>;
-  /** With `wait` or `again`, the broker gets the message back. */
+  /** With `wait` or `retry`, the broker gets the message back. */
   settle(verdict: Verdict, attempts: number, isStopping: boolean): Promise<void>;
 }
 

@@ -1,6 +1,6 @@
 import {
   type Broker,
-  type Custody,
+  type Delivery,
   type Deserializer,
   replacing,
   withMethodsOf,
@@ -40,22 +40,22 @@ export class Kafka implements Broker<KafkaContext> {
     return !!headers?.kafka_replyTopic && !!headers.kafka_correlationId;
   }
 
-  holdBack(context: KafkaContext): KafkaContext {
+  deferAcks(context: KafkaContext): KafkaContext {
     return withMethodsOf(context, context.getConsumer(), {
       commitOffsets: () => Promise.resolve(),
     });
   }
 
-  take(context: KafkaContext, letGo: (reason: unknown) => void): Custody<KafkaContext> {
+  track(context: KafkaContext, abort: (reason: unknown) => void): Delivery<KafkaContext> {
     const { parser, deserializer, options } = this.server;
     const [topic, partition] = [context.getTopic(), context.getPartition()];
     const message = context.getMessage();
     // kafkajs sends none while a message is being handled. One fails when the group rebalances.
-    const heartbeats = setInterval(() => void context.getHeartbeat()().catch(letGo), HEARTBEAT_MS);
+    const heartbeats = setInterval(() => void context.getHeartbeat()().catch(abort), HEARTBEAT_MS);
     return {
       attempts: 0,
       maxAttempts: Infinity,
-      isAtRisk: false,
+      isLastChance: false,
       redelivers: false,
       async fresh() {
         const parsed = parser.parse(unparsed.get(message)!);
@@ -64,7 +64,7 @@ export class Kafka implements Broker<KafkaContext> {
       },
       async settle(verdict) {
         clearInterval(heartbeats);
-        if (verdict === 'wait' || verdict === 'again') return;
+        if (verdict === 'wait' || verdict === 'retry') return;
         // Otherwise kafkajs commits the offset itself, unless the handler fails.
         if (options.run?.autoCommit !== false) return;
         const offset = String(BigInt(message.offset) + 1n);

@@ -3,13 +3,13 @@ import { Activity, ignore } from '../../core/async.js';
 import { logError } from '../../core/log.js';
 import {
   type Broker,
-  type Custody,
+  type Delivery,
   type Deserializer,
   replacing,
   withMethodsOf,
 } from './broker.js';
 import type { RmqChannel, RmqContext, RmqMessage } from '../envelope.js';
-import type { Receipt } from './attempt.js';
+import type { Attempt } from './attempt.js';
 
 export interface RmqServer {
   noAck: boolean;
@@ -41,7 +41,7 @@ export class RabbitMq implements Broker<RmqContext> {
   private readonly settings: Record<string, unknown>;
   private readonly hasExchange: boolean;
   /** Messages that need a copy, should they still be here when the channel closes. */
-  private readonly fragile = new Activity();
+  private readonly needingCopy = new Activity();
   private readonly attemptsOfReturned = new Map<string, number>();
   private subscription?: Subscription;
 
@@ -78,8 +78,8 @@ export class RabbitMq implements Broker<RmqContext> {
     return !!replyTo && !!correlationId;
   }
 
-  holdBack(context: RmqContext, receipt: Receipt): RmqContext {
-    const reject = (requeue = true): void => void (receipt.rejection ??= { requeue });
+  deferAcks(context: RmqContext, attempt: Attempt): RmqContext {
+    const reject = (requeue = true): void => void (attempt.rejection ??= { requeue });
     return withMethodsOf(context, context.getChannelRef(), {
       ack: ignore,
       ackAll: ignore,
@@ -89,7 +89,7 @@ export class RabbitMq implements Broker<RmqContext> {
     });
   }
 
-  take(context: RmqContext, letGo: (reason: unknown) => void): Custody<RmqContext> {
+  track(context: RmqContext, abort: (reason: unknown) => void): Delivery<RmqContext> {
     const { server, hasExchange } = this;
     const [channel, message] = [context.getChannelRef(), context.getMessage()];
     const { content, fields, properties } = message;
@@ -104,9 +104,9 @@ export class RabbitMq implements Broker<RmqContext> {
       this.subscription = new Subscription(channel, fields.consumerTag);
     }
     const { subscription } = this;
-    subscription.holders.add(letGo);
-    const deadline = setTimeout(letGo, MAX_HOLD_MS, new Error('The message was held too long.'));
-    if (needsCopy) this.fragile.begin();
+    subscription.aborts.add(abort);
+    const deadline = setTimeout(abort, MAX_HOLD_MS, new Error('The message was held too long.'));
+    if (needsCopy) this.needingCopy.begin();
 
     const giveBack = async (attempts: number, isStopping: boolean): Promise<void> => {
       if (attempts > 1) this.remember(message, attempts);
@@ -123,7 +123,7 @@ export class RabbitMq implements Broker<RmqContext> {
     return {
       attempts: earlier,
       maxAttempts: limit + 1,
-      isAtRisk: !hasExchange && count >= limit,
+      isLastChance: !hasExchange && count >= limit,
       redelivers,
       async fresh(attempts) {
         const packet = server.parseMessageContent(content);
@@ -132,16 +132,16 @@ export class RabbitMq implements Broker<RmqContext> {
       },
       settle: async (verdict, attempts, isStopping) => {
         clearTimeout(deadline);
-        subscription.holders.delete(letGo);
+        subscription.aborts.delete(abort);
         try {
           if (verdict === 'done') channel.ack(message);
           else if (verdict === 'drop') channel.nack(message, false, false);
           else if (subscription.isClosed) return;
-          else if (verdict === 'again' && redelivers && !isStopping) {
+          else if (verdict === 'retry' && redelivers && !isStopping) {
             channel.nack(message, false, true);
           } else await giveBack(attempts, isStopping);
         } finally {
-          if (needsCopy) this.fragile.end();
+          if (needsCopy) this.needingCopy.end();
         }
       },
     };
@@ -149,7 +149,7 @@ export class RabbitMq implements Broker<RmqContext> {
 
   async beforeClose(): Promise<void> {
     await this.subscription?.cancel();
-    await this.fragile.idle();
+    await this.needingCopy.idle();
   }
 
   private limitOf({ connection }: RmqChannel, count: number): number {
@@ -194,7 +194,7 @@ export class RabbitMq implements Broker<RmqContext> {
 
 /** The server's consumer on one channel. A reconnection makes another. */
 class Subscription {
-  readonly holders = new Set<(reason: unknown) => void>();
+  readonly aborts = new Set<(reason: unknown) => void>();
   isClosed = false;
   private cancelling?: Promise<unknown>;
 
@@ -205,7 +205,7 @@ class Subscription {
     channel.once('close', () => {
       this.isClosed = true;
       const reason = new Error('The channel has closed.');
-      for (const letGo of this.holders) letGo(reason);
+      for (const abort of this.aborts) abort(reason);
     });
   }
 

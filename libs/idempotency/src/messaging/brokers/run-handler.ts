@@ -4,7 +4,7 @@ import { IdempotencyException, messageOf } from '../../core/exception.js';
 import type { Broker, Message, Verdict } from './broker.js';
 import type { Consumer } from '../consumer.js';
 import { asksForRedelivery } from '../envelope.js';
-import { type DeadLetter, type Receipt, receipts } from './attempt.js';
+import { type DeadLetter, type Attempt, attemptsByContext } from './attempt.js';
 
 /** A handler as Nest's server calls it: with its guards, interceptors and exception filters. */
 export interface Listener {
@@ -14,7 +14,7 @@ export interface Listener {
   next?: Listener;
 }
 
-export interface Receiver {
+export interface Subscriber {
   listener: Listener;
   /** An undecorated handler borrows the options of a consumer that shares its messages. */
   consumer: Consumer;
@@ -22,7 +22,7 @@ export interface Receiver {
 }
 
 /** How one handler's attempt ended. */
-export interface Report {
+export interface HandlerResult {
   consumer: Consumer;
   replies: PromiseSettledResult<unknown[]>;
   verdict: Verdict;
@@ -34,20 +34,20 @@ export interface Report {
 const UNEXPECTED = 'Internal server error';
 
 /** Hands a message to one handler, and judges how that ended. */
-export async function attempt(
+export async function runHandler(
   broker: Broker,
-  { listener, consumer, isDecorated }: Receiver,
+  { listener, consumer, isDecorated }: Subscriber,
   message: Message,
   isRequest: boolean,
-): Promise<Report> {
-  const receipt: Receipt = {};
-  const context = broker.holdBack(message[1], receipt);
-  receipts.set(context, receipt);
+): Promise<HandlerResult> {
+  const attempt: Attempt = {};
+  const context = broker.deferAcks(message[1], attempt);
+  attemptsByContext.set(context, attempt);
   const [replies] = await Promise.allSettled([listener(message[0], context).then(repliesOf)]);
   const error: unknown = replies.status === 'rejected' ? replies.reason : undefined;
-  const { ending, rejection } = receipt;
+  const { ending, rejection } = attempt;
 
-  const report = (verdict: Verdict, deadLetter?: DeadLetter): Report => ({
+  const result = (verdict: Verdict, deadLetter?: DeadLetter): HandlerResult => ({
     consumer,
     replies,
     verdict,
@@ -56,31 +56,32 @@ export async function attempt(
   const because = (reason: string): DeadLetter =>
     deadLetterOf(consumer, [message[0], context], new Error(reason, { cause: error }));
 
-  if (ending === 'committed') return report('done');
+  if (ending === 'committed') return result('done');
   const wantsItAgain = rejection?.requeue || asksForRedelivery(error);
-  const again = (): Report => report('again', ending ?? because('The message keeps failing.'));
+  const again = (): HandlerResult =>
+    result('retry', ending ?? because('The message keeps failing.'));
   // This comes before a filter's rejection, which was written for the handler's own errors.
-  if (isPassing(ending?.error) && (wantsItAgain || !isRequest)) return report('wait');
+  if (isTransient(ending?.error) && (wantsItAgain || !isRequest)) return result('wait');
   if (wantsItAgain) return again();
-  if (receipt.deadLetter) return report('drop', receipt.deadLetter);
+  if (attempt.deadLetter) return result('drop', attempt.deadLetter);
   if (rejection) {
-    return report('drop', isDecorated ? because('The message was rejected by hand.') : undefined);
+    return result('drop', isDecorated ? because('The message was rejected by hand.') : undefined);
   }
-  if (!isDecorated && replies.status === 'fulfilled') return report('done');
+  if (!isDecorated && replies.status === 'fulfilled') return result('done');
   if (isDecorated && !ending && !isUnexpected(error)) {
-    return report('drop', because('A guard refused the message.'));
+    return result('drop', because('A guard refused the message.'));
   }
   // The sender of a request is told, and must not find that it ran later after all.
-  return isRequest ? report('drop') : again();
+  return isRequest ? result('drop') : again();
 }
 
-/** The report for a message that no handler was given. */
-export function unattempted(
+/** The result for a message that no handler was given. */
+export function skipped(
   consumer: Consumer,
   message: Message,
   verdict: Verdict,
   error: unknown,
-): Report {
+): HandlerResult {
   const deadLetter = deadLetterOf(consumer, message, error);
   return { consumer, replies: { status: 'rejected', reason: error }, verdict, deadLetter };
 }
@@ -97,7 +98,7 @@ function deadLetterOf({ handler }: Consumer, message: Message, error: unknown): 
 }
 
 /** The store is away or busy. A timeout can be retried too, but may be the message's own fault. */
-function isPassing(error: unknown): boolean {
+function isTransient(error: unknown): boolean {
   return (
     error instanceof IdempotencyException && error.retryable && error.code !== 'idempotency_timeout'
   );

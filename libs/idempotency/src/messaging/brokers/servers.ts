@@ -3,7 +3,7 @@ import type { Observable } from 'rxjs';
 import type { Engine } from '../../core/engine.js';
 import { cannotProtect } from '../../transport/handler.js';
 import { metadata, NEST } from '../../transport/metadata.js';
-import type { Listener, Receiver } from './run-handler.js';
+import type { Listener, Subscriber } from './run-handler.js';
 import type { Broker } from './broker.js';
 import type { Consumer } from '../consumer.js';
 import { Kafka, type KafkaServer } from './kafka.js';
@@ -80,7 +80,7 @@ function wrapListeners(
     );
     const first = owners.find((consumer) => consumer);
     if (!first) continue;
-    const receivers = chain.map((listener, index): Receiver => {
+    const subscribers = chain.map((listener, index): Subscriber => {
       const consumer = owners[index] ?? first;
       const problem = inbox.broker.problem(!!consumer.options.onDeadLetter);
       if (problem) throw cannotProtect(consumer.handler.label, problem);
@@ -88,7 +88,7 @@ function wrapListeners(
     });
     // Unchained, each handler has a context, a request scope and an ending of its own.
     for (const listener of chain) listener.next = undefined;
-    const settling: Listener = (data, context) => inbox.receive(receivers, [data, context]);
+    const settling: Listener = (data, context) => inbox.receive(subscribers, [data, context]);
     listeners.set(pattern, Object.assign(settling, head));
   }
 }
