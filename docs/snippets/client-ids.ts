@@ -44,6 +44,25 @@ export class TenantInterceptor implements NestInterceptor {
   }
 }
 
+interface Visitor {
+  guestId?: string;
+  user?: { id: string };
+}
+
+export function guestOrUser(context: ExecutionContext): string[] | string | undefined {
+  const { guestId, user } = context.switchToHttp().getRequest<Visitor>();
+  return guestId ? ['guest', guestId] : user?.id;
+}
+
+@Controller()
+export class OrdersController {
+  @Post('orders')
+  @Idempotent({ clientId: guestOrUser })
+  order(): { id: string } {
+    return { id: crypto.randomUUID() };
+  }
+}
+
 interface SignUp {
   email: string;
   password: string;

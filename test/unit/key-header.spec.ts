@@ -41,7 +41,7 @@ test('an item of another type is a key as it stands, so stored keys keep their m
 });
 
 test('a bare key is itself', () => {
-  const bare = printable.filter((key) => !key.startsWith('"') && !key.includes(', '));
+  const bare = printable.filter((key) => !key.startsWith('"') && !/, |^(.+) ?,.*\1$/.test(key));
   fc.assert(fc.property(bare, (key) => parseKeyHeader(key) === key));
 });
 
@@ -53,6 +53,18 @@ test('two keys are refused, joined or not, in any form', () => {
       expect(() => readKeyHeader(['Key', a, 'KEY', b], 'key')).toThrow('more than once');
     }),
   );
+});
+
+test('a key that is joined to itself with no space is refused, unless it is quoted', () => {
+  const bare = printable.filter((key) => !key.startsWith('"'));
+  fc.assert(
+    fc.property(bare, fc.integer({ min: 2, max: 4 }), (key, count) => {
+      const joined = Array(count).fill(key).join();
+      expect(() => parseKeyHeader(joined)).toThrow('idempotency key');
+      expect(parseKeyHeader(quote(joined))).toBe(joined);
+    }),
+  );
+  expect(['order,7', '7,77', 'a,a,b'].map(parseKeyHeader)).toEqual(['order,7', '7,77', 'a,a,b']);
 });
 
 test('what starts with a quote and has no parameters is one quoted string or refused', () => {

@@ -32,6 +32,16 @@ export function describeApps() {
     expect(codesOf(other)).toEqual(['idempotency_key_reused']);
   });
 
+  test('a mutation with a consumer needs a word on encryption, and compares credentials', async () => {
+    const route = { options: { consumer: 'refresh' } };
+    await expect(start({ route })).rejects.toThrow('"encryption: false"');
+    const docsUrl = 'https://api.test/keys';
+    const t = await start({ route, options: { encryption: false, docsUrl } });
+    const send = (cookie) => t.mutate(CHARGE, { key: 'k', headers: { cookie } });
+    expect(await send('a')).toEqual(await send('a'));
+    expect((await send('b')).errors[0].extensions).toMatchObject({ status: 422, docsUrl });
+  });
+
   test("the decorator's key and fingerprint can read the arguments", async () => {
     const args = (context) => GqlExecutionContext.create(context).getArgs();
     const options = {

@@ -12,6 +12,8 @@ const FINGERPRINT = hash(
   'sha256',
   '["graphql","charge",{"amount":5,"card":{"number":"42","year":2030}},1]',
 );
+// From format 3 on, the hash above is hashed again with the host, and with what `vary` lists.
+const WITH_HOST = hash('sha256', `["vary","${FINGERPRINT}",{"host":"127.0.0.1"}]`);
 const BODY =
   '{"value":[0],"nodes":[["object",[["id",7],["amount",5],["createdAt",[1]],["serial",[2]],' +
   '["fee",[3]],["cardNumber"],["parent",[0]],["rest",[4]]],"type:Receipt"],' +
@@ -47,7 +49,7 @@ export function describeFormat() {
     expect(
       await t.sql(`SELECT key, encode(fingerprint, 'hex') AS fingerprint, status,
                    convert_from(body, 'UTF8') AS body FROM idempotency_keys`),
-    ).toEqual([{ key: KEY, fingerprint: FINGERPRINT, status: 200, body: BODY }]);
+    ).toEqual([{ key: KEY, fingerprint: WITH_HOST, status: 200, body: BODY }]);
   });
 
   test('is replayed as it is pinned here', async () => {

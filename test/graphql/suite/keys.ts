@@ -88,9 +88,17 @@ export function describeKeys(t) {
       errors: [{ path: ['charge'], extensions: { code, status, retryable: false } }],
     });
     expect(t.script.calls).toBe(1);
-    // The reason for a 5xx goes to the log and not to the client. A 4xx is not logged.
+    // The reason for a 5xx goes to the log and not to the client. Of the 4xx, only a 422 is logged.
     expect(JSON.stringify(answer)).not.toContain('request.user');
-    expect(logs).toHaveLength(status === 500 ? 1 : 0);
+    expect(logs).toHaveLength(status === 500 || status === 422 ? 1 : 0);
+  });
+
+  test.each(['host', 'x-tenant-id'])('a retry with another %s is refused', async (name) => {
+    const from = (value) =>
+      t.mutate('charge(amount: 5, idempotencyKey: "k") { id }', { headers: { [name]: value } });
+    const first = await from('a.test');
+    expect(codesOf(await from('b.test'))).toEqual(['idempotency_key_reused']);
+    expect([await from('a.test'), t.script.calls]).toEqual([first, 1]);
   });
 
   describe('two aliases of one mutation', () => {

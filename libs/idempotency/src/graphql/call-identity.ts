@@ -6,7 +6,7 @@ import { fingerprintOf } from '../core/fingerprint.js';
 import { invalidKey, isAbsent, keyText, MAX_ID_LENGTH } from '../core/identity.js';
 import { readKeyHeader } from '../http/request/key-header.js';
 import { scopeOf } from '../http/request/request-identity.js';
-import { type HttpRequest, rawRequest } from '../http/request/request.js';
+import { hostOf, type HttpRequest, rawRequest } from '../http/request/request.js';
 import { comparableArguments } from './comparable-arguments.js';
 import { type Call, isInBatch, type Mutation } from './mutation.js';
 
@@ -14,7 +14,7 @@ const KEY_ARGUMENT = 'idempotencyKey';
 
 /** Part of the stored format: the record's key, and what the fingerprint covers. */
 export async function identifyCall(
-  { options }: Mutation,
+  { options, vary }: Mutation,
   call: Call,
   resolverContext: ExecutionContext,
 ): Promise<Identity> {
@@ -43,7 +43,10 @@ export async function identifyCall(
     ? await options.fingerprint(context)
     : comparableArguments(args, call.info);
   // With the count, an alias that is sent again alone cannot pass for the one that had its place.
-  return { id, fingerprint: fingerprintOf('graphql', fieldName, compared, aliases.length) };
+  const plain = fingerprintOf('graphql', fieldName, compared, aliases.length);
+  // The request that opened a WebSocket is Node's own, which has only the header.
+  const host = hostOf(call.request.hostname ?? call.request.headers?.host);
+  return { id, ...vary.compare(plain, call.request, { host }) };
 }
 
 /** Lets the functions that an app wrote for its routes find the request. */

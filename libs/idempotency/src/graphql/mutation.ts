@@ -1,16 +1,17 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { GraphQLResolveInfo } from 'graphql';
-import { KEY_HEADER } from '../core/identity.js';
 import { type Limits, limitsOf } from '../core/limits.js';
-import type { IdempotentOptions, SharedOptions } from '../core/options.js';
+import type { IdempotencyModuleOptions } from '../core/options.js';
 import type { HttpRequest } from '../http/request/request.js';
-import type { Route } from '../http/route.js';
+import { Vary } from '../http/request/vary.js';
+import { CUSTOM_FINGERPRINT, requestOptions, type Route } from '../http/route.js';
 import type { Handler } from '../transport/handler.js';
 
 export interface Mutation {
   label: string;
   options: Route['options'];
   limits: Limits;
+  vary: Vary;
 }
 
 /** One field of one operation. */
@@ -21,12 +22,13 @@ export interface Call {
   request: Partial<HttpRequest>;
 }
 
-export function describeMutation(handler: Handler, defaults: SharedOptions): Mutation {
+export function describeMutation(handler: Handler, defaults: IdempotencyModuleOptions): Mutation {
   // The module's fingerprint reads a route's body, so it would find all mutations alike.
-  const merged: IdempotentOptions = { ...defaults, fingerprint: undefined, ...handler.options };
-  const options = { key: KEY_HEADER, required: true, ...merged };
+  const options = requestOptions(handler, { ...defaults, fingerprint: undefined });
   const limits = limitsOf(options, options.consumer !== undefined);
-  return { label: handler.label, options, limits };
+  const covered = `${options.fingerprint ? CUSTOM_FINGERPRINT : 'arguments'}, aliases, host`;
+  const vary = new Vary(options, handler.options!, covered);
+  return { label: handler.label, options, limits, vary };
 }
 
 export function callOf(context: ExecutionContext): Call {

@@ -65,7 +65,8 @@ export class ProtectedMutation {
       // The first call reads what was stored too, so it cannot differ from a replay.
       return readResult(fromJson(body) as StoredResult, call.info.schema, classes);
     } catch (error) {
-      throw error instanceof IdempotencyException ? new MutationRefusal(error) : error;
+      const { docsUrl } = this.engine.options;
+      throw error instanceof IdempotencyException ? new MutationRefusal(error, docsUrl) : error;
     }
   }
 

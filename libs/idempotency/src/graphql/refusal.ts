@@ -6,11 +6,17 @@ const ExpectedError = Object.getPrototypeOf(HttpException) as ErrorConstructor;
 
 /** Not an `HttpException`, because the Apollo driver replaces the `code` of those. */
 export class MutationRefusal extends ExpectedError {
-  readonly extensions: { code: IdempotencyErrorCode; status: number; retryable: boolean };
+  readonly extensions: {
+    code: IdempotencyErrorCode;
+    status: number;
+    retryable: boolean;
+    docsUrl?: string;
+  };
 
-  constructor(cause: IdempotencyException) {
+  constructor(cause: IdempotencyException, docsUrl?: string) {
     // The exception's own message may quote SQL errors.
     super((cause.getResponse() as { detail: string }).detail, { cause });
     this.extensions = { code: cause.code, status: cause.getStatus(), retryable: cause.retryable };
+    if (docsUrl) this.extensions.docsUrl = docsUrl;
   }
 }

@@ -13,7 +13,6 @@ import {
 } from '../core/execute.js';
 import { Execution } from '../core/execution.js';
 import type { Ending, StoreIf } from '../core/fate.js';
-import { fingerprintOf } from '../core/fingerprint.js';
 import type { Limits } from '../core/limits.js';
 import { logError } from '../core/log.js';
 import type { Origin } from '../core/outcome.js';
@@ -24,15 +23,13 @@ import type { ResponseBuffer, BufferListener, HttpAnswer } from './response/resp
 import { type Circumstances, howItEnded } from './response/ending.js';
 import { ExpressBuffer } from './response/express-buffer.js';
 import { FastifyBuffer, type FastifyReply } from './response/fastify-buffer.js';
-import { asFiltered, problemOf, refusalHeaders } from './response/refusals.js';
-import { hasUnreadBody, requestFingerprint } from './request/request-fingerprint.js';
-import { identifyRequest } from './request/request-identity.js';
+import { asFiltered, linkToDocs, problemOf, refusalHeaders } from './response/refusals.js';
+import { hasUnreadBody } from './request/request-fingerprint.js';
+import { identifyRequest, NO_KEY } from './request/request-identity.js';
 import { type HttpRequest, rawRequest } from './request/request.js';
 import type { Route } from './route.js';
 import { REPLAYED_HEADER, routeHeaders } from './response/stored-headers.js';
 import { drainStreamedResult } from './response/streamed-answer.js';
-
-const NO_KEY: Identity = { id: undefined, fingerprint: Buffer.alloc(0) };
 
 /** One HTTP request as a job: runs Nest's chain, and holds its answer until `execute` has ended. */
 export class ProtectedRequest implements Job, BufferListener {
@@ -126,13 +123,7 @@ export class ProtectedRequest implements Job, BufferListener {
       if (early?.how === 'returned') return NO_KEY;
       if (early) throw early.error;
     }
-    const id = await identifyRequest(route, context);
-    if (!id) return NO_KEY;
-    const custom = route.options.fingerprint;
-    const fingerprint = custom
-      ? fingerprintOf('http', await custom(context))
-      : await requestFingerprint(request);
-    return { id, fingerprint };
+    return identifyRequest(route, context);
   }
 
   run(execution: Execution): Promise<Ending> {
@@ -247,7 +238,9 @@ export class ProtectedRequest implements Job, BufferListener {
   private headersFor(refusal: IdempotencyException): OutgoingHttpHeaders {
     const isLeaving =
       this.engine.stopping.aborted && rawRequest(this.request).httpVersionMajor === 1;
-    return { ...this.ambientHeaders, ...refusalHeaders(refusal, isLeaving) };
+    const headers = { ...this.ambientHeaders, ...refusalHeaders(refusal, isLeaving) };
+    const { docsUrl } = this.engine.options;
+    return docsUrl ? linkToDocs(refusal, docsUrl, headers) : headers;
   }
 
   private deliver({ type, answer }: Result): void {

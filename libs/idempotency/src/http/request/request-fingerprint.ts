@@ -6,7 +6,7 @@ import { unescape } from 'node:querystring';
 import { pipeline } from 'node:stream/promises';
 import { fingerprintOf, unreadable } from '../../core/fingerprint.js';
 import { IdempotencyException } from '../../core/exception.js';
-import { type HttpRequest, rawRequest, type UploadedFile } from './request.js';
+import { hostOf, type HttpRequest, rawRequest, type UploadedFile } from './request.js';
 
 function announcesBody(raw: IncomingMessage): boolean {
   const length = raw.headers['content-length'];
@@ -30,7 +30,7 @@ export async function requestFingerprint(request: HttpRequest): Promise<Buffer> 
   const path = target.slice(0, queryStart).split('/').map(unescape);
   const query = new URLSearchParams(target.slice(queryStart));
   query.sort();
-  const host = request.hostname?.toLowerCase().replace(/:\d+$/, '');
+  const host = hostOf(request.hostname);
 
   const uploads = uploadsOf(request);
   if (hasUnreadBody(request)) await assertEmpty(request);

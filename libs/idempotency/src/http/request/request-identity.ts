@@ -9,32 +9,45 @@ import {
   noClient,
 } from '../../core/identity.js';
 import type { FromContext } from '../../core/options.js';
-import type { RecordId } from '../../core/store.js';
+import type { Identity } from '../../core/execute.js';
+import { fingerprintOf } from '../../core/fingerprint.js';
 import { IdempotencyException } from '../../core/exception.js';
 import { readKeyHeader } from './key-header.js';
+import { withLongNumbers } from './long-numbers.js';
+import { requestFingerprint } from './request-fingerprint.js';
 import { type HttpRequest, rawRequest } from './request.js';
-import type { Route } from '../route.js';
+import { CUSTOM_FINGERPRINT, type Route } from '../route.js';
 
 const PRINTABLE_ASCII = /^[\x20-\x7e]+$/;
 
-/** Resolves to nothing for a request that has no key and needs none. */
+export const NO_KEY: Identity = { id: undefined, fingerprint: Buffer.alloc(0) };
+
+/** The request's key, whose key it is, and what a retry must match. */
 export async function identifyRequest(
-  { options }: Route,
+  { options, vary }: Route,
   context: ExecutionContext,
-): Promise<RecordId | undefined> {
+): Promise<Identity> {
   const request = context.getArgByIndex<HttpRequest>(0);
   const { key: source } = options;
   const sent =
     typeof source === 'string'
       ? readKeyHeader(rawRequest(request).rawHeaders, source)
       : await source(context);
-  if (isAbsent(sent) && !options.required) return undefined;
+  if (isAbsent(sent) && !options.required) return NO_KEY;
   if (isAbsent(sent) && typeof source === 'string') {
     throw new IdempotencyException('idempotency_key_missing', `The ${source} header is required.`);
   }
   const key = keyText(sent);
   if (!PRINTABLE_ASCII.test(key)) throw invalidKey('must be printable ASCII');
-  return { clientId: await scopeOf(options, context), key };
+  const id = { clientId: await scopeOf(options, context), key };
+
+  if (options.fingerprint) {
+    const fingerprint = fingerprintOf('http', await options.fingerprint(context));
+    return { id, fingerprint, covers: CUSTOM_FINGERPRINT, ...vary?.compare(fingerprint, request) };
+  }
+  const plain = await requestFingerprint(request);
+  const body = withLongNumbers(request);
+  return { id, ...vary!.compare(plain, request, body === undefined ? undefined : { body }) };
 }
 
 export async function scopeOf(

@@ -19,8 +19,12 @@ export interface HttpRequest {
   rawBody?: unknown;
   file?: UploadedFile;
   files?: UploadedFile[] | Record<string, UploadedFile[]>;
-  user?: { id?: unknown; sub?: unknown };
+  user?: Record<string, unknown>;
   raw?: IncomingMessage;
+}
+
+export function hostOf(hostname: string | undefined): string | undefined {
+  return hostname?.toLowerCase().replace(/:\d+$/, '');
 }
 
 export function rawRequest(request: HttpRequest): IncomingMessage {

@@ -15,6 +15,20 @@ export function refusalHeaders(
   };
 }
 
+/** The IETF draft has both forms. The header outlasts a filter that reshapes the body. */
+export function linkToDocs(
+  refusal: IdempotencyException,
+  docsUrl: string,
+  headers: OutgoingHttpHeaders,
+): OutgoingHttpHeaders {
+  const { href } = new URL(docsUrl);
+  Object.assign(refusal.getResponse(), { type: href });
+  return {
+    ...headers,
+    link: [headers.link ?? [], `<${href}>; rel="describedby"`].flat().join(', '),
+  };
+}
+
 export function problemOf(refusal: IdempotencyException, headers: OutgoingHttpHeaders): HttpAnswer {
   return {
     status: refusal.getStatus(),
