@@ -2,9 +2,10 @@
 import { once, setMaxListeners } from 'node:events';
 import { startApp } from '../support/app.js';
 import { scripted } from '../support/scripted.controller.js';
+import { stripeCheckout } from './checkout.js';
 import { threeSteps } from './three-steps.js';
 
-const { database, route } = JSON.parse(process.argv[2]);
+const { database, route, stripe } = JSON.parse(process.argv[2]);
 setMaxListeners(0, process);
 
 async function at(key, point, stepKey?) {
@@ -15,7 +16,9 @@ async function at(key, point, stepKey?) {
 }
 
 const { script, controller } = scripted(route);
-script.handler = threeSteps(at);
+script.handler = stripe
+  ? stripeCheckout(new (await import('stripe')).default('sk_test_mock', stripe))
+  : threeSteps(at);
 const { idempotency, url } = await startApp({ database, controllers: [controller] });
 
 const store = await idempotency.engine.store();

@@ -1,3 +1,4 @@
+import { HttpException } from '@nestjs/common';
 import { newKey } from '../support/http-client.js';
 
 /** A card processor that knows a call by its key, and refuses a key sent with another order. */
@@ -31,6 +32,20 @@ export const checkout =
     await charges.update(order.id, { reference: charge.id });
     await at('booked');
     return { order: order.id, charge: charge.id };
+  };
+
+/** The README's checkout, which passes the status of Stripe's errors on to its own client. */
+export const stripeCheckout =
+  (stripe) =>
+  async ({ idempotency, charges, body: { amount } }) => {
+    const order = await idempotency.step('order', () => charges.save({ amount }));
+    const charge = await idempotency
+      .step('charge', ({ key }) =>
+        stripe.paymentIntents.create({ amount, currency: 'eur' }, { idempotencyKey: key }),
+      )
+      .catch((error) => Promise.reject(new HttpException(error.message, error.statusCode)));
+    await charges.update(order.id, { reference: charge.id });
+    return charges.findOneByOrFail({ id: order.id });
   };
 
 /** For `at`: throws the first time that the handler comes to `point`. */

@@ -38,6 +38,7 @@ const REFUSALS = {
     status: 500,
     detail: 'The request cannot be resumed, because its steps have changed since it began.',
   },
+  idempotency_misuse: { status: 500, detail: 'The handler has a fault, and no answer was stored.' },
   idempotency_transaction_failed: {
     status: 500,
     detail: 'The request could not be committed and was rolled back.',
@@ -45,6 +46,11 @@ const REFUSALS = {
   idempotency_unavailable: {
     status: 503,
     detail: 'The request could not be completed now. Retry with the same key.',
+    retryable: true,
+  },
+  idempotency_step_unfinished: {
+    status: 503,
+    detail: 'A call to another system has not been settled yet. Retry with the same key.',
     retryable: true,
   },
   idempotency_timeout: {
@@ -91,6 +97,11 @@ export function messageOf(error: unknown): string {
 
 export function unavailable(what: string, cause: unknown): IdempotencyException {
   return new IdempotencyException('idempotency_unavailable', `${what}: ${messageOf(cause)}`, cause);
+}
+
+/** The app's code has broken a rule. `reason` names the fix. */
+export function misuse(reason: string, cause?: unknown): IdempotencyException {
+  return new IdempotencyException('idempotency_misuse', reason, cause);
 }
 
 export function isRetryable(error: unknown): error is IdempotencyException {

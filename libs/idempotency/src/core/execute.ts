@@ -1,7 +1,7 @@
 import type { Engine } from './engine.js';
 import { asRefusal, IdempotencyException } from './exception.js';
 import { Execution } from './execution.js';
-import { type Ending, fateOf, type StoreIf } from './fate.js';
+import { assertMayStand, type Ending, fateOf, type StoreIf } from './fate.js';
 import { assertSameRequest, type Comparison, KeyReused } from './key-reuse.js';
 import type { Limits } from './limits.js';
 import { contained, logError, logger } from './log.js';
@@ -78,6 +78,7 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     // Run the work, and learn whether its writes can be kept.
     execution.phase = 'running';
     let ending = await timedClaim.inTime(job.run(execution));
+    assertMayStand(ending, execution);
     let fate = fateOf(ending, execution, job.storeIf);
     if (fate === 'commit' && unitOfWork) {
       try {
@@ -102,6 +103,12 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     execution.phase = fate === 'commit' ? 'committing' : 'failed';
     await timedClaim.finish(fate, id ? engine.vault.seal(id, record) : record);
     if (fate === 'commit') execution.committed();
+    if (steps?.unknownStep && answer!.status < 400) {
+      const { name, key } = steps.unknownStep;
+      logger.warn(
+        `${origin.operation} succeeded, but the outcome of its step ${JSON.stringify(name)} is unknown. That step's key is ${key}.`,
+      );
+    }
     const type = fate === 'commit' ? 'executed' : 'failed';
     return report(execution, { type, stored: !!id, answer, error });
   } catch (error) {

@@ -1,7 +1,7 @@
 import { HttpException } from '@nestjs/common';
 import type { UnitOfWork } from './unit-of-work.js';
 import type { Engine } from './engine.js';
-import { IdempotencyException, isRetryable, unavailable } from './exception.js';
+import { IdempotencyException, isRetryable, misuse, unavailable } from './exception.js';
 import { derivedKey } from './identity.js';
 import type { Limits } from './limits.js';
 import type { Origin } from './outcome.js';
@@ -13,6 +13,10 @@ export interface StepRunner {
   run(name: string, work: StepWork<unknown>, recover?: StepWork<unknown>): Promise<unknown>;
   /** The handler is starting again from its top. */
   rewind(): void;
+  /** Whether this attempt or an earlier one has begun a step. */
+  readonly hasBegun: boolean;
+  /** The step that threw in this attempt, if another system may have acted on it. */
+  readonly unknownStep?: { name: string; key: string; isFirstTry: boolean };
 }
 
 export type StepWork<T> = (step: { key: string }) => T | Promise<T>;
@@ -29,9 +33,11 @@ export class Execution {
   readonly startedAt = performance.now();
   /** The execution whose code has started this one. */
   readonly outer: Execution | undefined;
+  /** See `refuse`. */
+  refusal?: Error;
   private handlerState: 'pending' | 'running' | 'returned' | 'threw' = 'pending';
   private attempts = 0;
-  private hasTakenKey = false;
+  private readonly keyTakenFrom = { step: false, deriveKey: false };
   private derivedNames?: Set<string>;
   private callbacks?: (() => void)[];
 
@@ -55,7 +61,12 @@ export class Execution {
 
   /** It has been given a key for an outside call, and a retry can resume where it stopped. */
   get tookKey(): boolean {
-    return this.hasTakenKey && !!(this.unitOfWork ?? this.steps);
+    const { step, deriveKey } = this.keyTakenFrom;
+    return (step || deriveKey) && !!(this.unitOfWork ?? this.steps);
+  }
+
+  get tookDerivedKey(): boolean {
+    return this.keyTakenFrom.deriveKey && this.tookKey;
   }
 
   run<T>(work: () => T): T {
@@ -65,7 +76,7 @@ export class Execution {
   /** One try of the pipes and the handler. An interceptor may make several. */
   attempt<T>(work: () => Promise<T>): Promise<T> {
     this.attempts++;
-    this.derivedNames = undefined;
+    this.derivedNames = this.refusal = undefined;
     if (this.handlerState === 'running') this.handlerState = 'threw';
     this.steps?.rewind();
     return this.run(() => this.unitOfWork?.attempt(work) ?? work());
@@ -92,23 +103,29 @@ export class Execution {
     if (this.handlerState === 'returned') this.handlerState = 'threw';
   }
 
-  takeKey(): void {
-    this.hasTakenKey = true;
-    this.outer?.takeKey();
+  takeKey(from: 'step' | 'deriveKey'): void {
+    this.keyTakenFrom[from] = true;
+    this.outer?.takeKey(from);
   }
 
   deriveKey(name: string): string | undefined {
     if (!this.id) return undefined;
-    if (this.derivedNames?.has(name) && this.mayBeAnotherRequestsTask()) {
-      throw new IdempotencyException(
-        'idempotency_unavailable',
-        `deriveKey(${JSON.stringify(name)}) was called again from a callback, which a shared queue ` +
-          'may be running for another request. Call it once, before the task is queued.',
-      );
+    // A shared queue can run another request's task in this one's async context.
+    if (this.derivedNames?.has(name)) {
+      const reason =
+        `deriveKey(${JSON.stringify(name)}) was called twice. Call it once, outside any queue or ` +
+        'retry loop, and pass the key on. Give another call another name.';
+      throw this.refuse(misuse(reason));
     }
     (this.derivedNames ??= new Set()).add(name);
-    this.takeKey();
+    this.takeKey('deriveKey');
     return derivedKey(this.id, name);
+  }
+
+  /** Makes the attempt fail with `error` and store nothing, even if the handler catches it. */
+  refuse(error: Error): Error {
+    this.refusal ??= error;
+    return error;
   }
 
   /** Turns a deadlock or a lost connection into "try again", unless the app chose its own 4xx. */
@@ -142,22 +159,5 @@ export class Execution {
   committed(): void {
     this.phase = 'committed';
     for (const start of this.callbacks ?? []) start();
-  }
-
-  /**
-   * Some queues start a task in the async context of the task before it. The context cannot tell
-   * whose code that is, but V8's async stack shows whether a handler is awaiting it directly.
-   */
-  private mayBeAnotherRequestsTask(): boolean {
-    const isAfterCommit = nearestScope((scope) =>
-      scope === this ? false : scope === DETACHED || undefined,
-    );
-    const others = this.engine.inFlight.total - (this.phase === 'running' ? 1 : 0);
-    if (isAfterCommit || others < 1) return false;
-    const { stackTraceLimit } = Error;
-    Error.stackTraceLimit = Infinity;
-    const { stack = '' } = new Error();
-    Error.stackTraceLimit = stackTraceLimit;
-    return !stack.includes('.asHandler ');
   }
 }

@@ -1,4 +1,5 @@
-import { isRetryable } from './exception.js';
+import { HttpException } from '@nestjs/common';
+import { IdempotencyException, isRetryable, messageOf } from './exception.js';
 import type { Execution } from './execution.js';
 import { logError } from './log.js';
 import type { Failure } from './options.js';
@@ -27,6 +28,49 @@ type Fate =
 
 export type StoreIf = (failure: Failure) => boolean;
 
+/** Throws in place of an ending that would hide a broken rule, or tell a client to drop its key. */
+export function assertMayStand({ how, answer, error }: Ending, execution: Execution): void {
+  if (how === 'interrupted' || isRetryable(error)) return;
+  if (execution.refusal) throw execution.refusal;
+  // A shared queue can throw one request's refusal at another.
+  if (error instanceof IdempotencyException && error.code === 'idempotency_misuse') throw error;
+
+  const status = answer?.status ?? statusOf(error);
+  if (execution.handler === 'pending' && execution.steps?.hasBegun && (status ?? 400) < 500) {
+    const reason =
+      'An earlier attempt began a step, and a pipe or an interceptor turned this one away. ' +
+      'Accept the request again, or settle() the operation.';
+    throw new IdempotencyException('idempotency_steps_changed', reason, error);
+  }
+  const doubt =
+    status !== undefined && isClientError(status) && doubtAbout(status, error, execution);
+  if (!doubt) return;
+  const reason = `A ${status} followed ${doubt}, whose outcome is unknown: ${messageOf(error ?? 'it was returned')}`;
+  throw new IdempotencyException('idempotency_step_unfinished', reason, error);
+}
+
+/** Names the call that may have taken effect in spite of this 4xx. A 409 often means "still running". */
+function doubtAbout(status: number, error: unknown, execution: Execution): string | undefined {
+  if (status === 402) return undefined;
+  const isDeliberate = error instanceof HttpException;
+  const step = execution.steps?.unknownStep;
+  if (step && !(isDeliberate && status !== 409 && step.isFirstTry))
+    return `the step "${step.name}"`;
+  const isForeign = !isDeliberate && error !== undefined;
+  return isForeign && execution.tookDerivedKey ? 'a call with a key from deriveKey()' : undefined;
+}
+
+/** Nest 10 and 11 answer with the `statusCode` of any error, such as an SDK's. */
+function statusOf(error: unknown): number | undefined {
+  if (error instanceof HttpException) return error.getStatus();
+  const { statusCode } = Object(error) as { statusCode?: unknown };
+  return typeof statusCode === 'number' ? statusCode : undefined;
+}
+
+function isClientError(status: number): boolean {
+  return status >= 400 && status < 500;
+}
+
 /** The table of outcomes in docs/transactions.md. */
 export function fateOf(ending: Ending, execution: Execution, storeIf?: StoreIf): Fate {
   const { how, answer, error } = ending;
@@ -37,7 +81,7 @@ export function fateOf(ending: Ending, execution: Execution, storeIf?: StoreIf):
   if (how === 'returned' && status < 400) return 'commit';
   if (TRY_AGAIN.has(status) || isRetryable(error)) return 'release';
 
-  const isVerdict = status >= 400 && status < 500;
+  const isVerdict = isClientError(status);
   // Another system may have acted on the key that it was sent, and only a retry can finish that.
   const isFinalByDefault = isVerdict || !execution.tookKey;
   if (!(ask(storeIf, { status, error }) ?? isFinalByDefault)) return 'release';

@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import { IdempotencyException, tooLarge } from './exception.js';
+import { IdempotencyException, messageOf, misuse, tooLarge } from './exception.js';
 import type { Execution, StepRunner, StepWork } from './execution.js';
 import { isScopeName, MAX_ID_LENGTH, stepKey } from './identity.js';
 import { fromJson, toJson } from './json.js';
@@ -10,6 +10,7 @@ interface Step {
   name: string;
   /** JSON. Absent until the step has finished. */
   result?: Buffer;
+  wasTried?: boolean;
 }
 
 /** What a step's result is sealed for, so that it cannot stand in for another's. */
@@ -20,7 +21,7 @@ export function resultPurpose(operationId: string, position: number): string {
 const HAS_ENDED = 'its request has ended. Await every step.';
 
 function cannotBegin(name: string, why: string): Error {
-  return new Error(`The step "${name}" cannot begin: ${why}`);
+  return misuse(`The step "${name}" cannot begin: ${why}`);
 }
 
 /** The steps of one execution: those that have been begun, and how far this attempt has come. */
@@ -30,8 +31,7 @@ export class Steps implements StepRunner {
   private passed = 0;
   private running?: string;
   private thrower?: string;
-  /** Stays, so that a handler which catches it still stores nothing. */
-  private mismatch?: IdempotencyException;
+  unknownStep?: StepRunner['unknownStep'];
 
   constructor(
     private readonly execution: Execution,
@@ -48,33 +48,53 @@ export class Steps implements StepRunner {
     // Opened now: inside step(), a handler could take the failure for the step's own.
     this.begun = steps.map(({ name, result }, position) => ({
       name,
+      wasTried: true,
       result: result && vault.openBytes(id, resultPurpose(operationId, position), result),
     }));
-    execution.takeKey();
+    execution.takeKey('step');
+  }
+
+  get hasBegun(): boolean {
+    return this.begun.length > 0;
   }
 
   rewind(): void {
     this.passed = 0;
-    this.thrower = undefined;
+    this.thrower = this.unknownStep = undefined;
   }
 
-  async run(name: string, work: StepWork<unknown>, recover = work): Promise<unknown> {
-    this.assertMayBegin(name);
+  async run(name: string, work: StepWork<unknown>, recover?: StepWork<unknown>): Promise<unknown> {
     const { execution } = this;
+    const refusal = execution.refusal ?? this.objectionTo(name);
+    if (refusal) throw execution.refuse(refusal);
     this.running = name;
+    let key = '';
+    let isFirstTry = true;
+    let mayHaveCalled = false;
     try {
-      await this.log.prepare?.();
-      execution.takeKey();
-      const position = this.passed++;
-      const earlier = this.begun.at(position);
-      if (earlier && earlier.name !== name) {
-        throw this.changed(`began "${earlier.name}" where this one has "${name}"`);
+      const position = await this.advance(name).catch((error: Error) => {
+        throw execution.refuse(error);
+      });
+      const step = this.begun[position];
+      if (!step.result) {
+        key = stepKey(this.operation!.operationId, name);
+        isFirstTry = !step.wasTried;
+        step.wasTried = true;
+        // Nothing records whether an earlier try read the key, but it can have only as a parameter.
+        mayHaveCalled = !!recover || (!isFirstTry && work.length > 0);
+        const context = {
+          get key(): string {
+            mayHaveCalled = true;
+            return key;
+          },
+        };
+        const chosen = isFirstTry ? work : (recover ?? work);
+        step.result = await this.perform(position, name, () => chosen(context));
       }
-      const step = earlier ?? (await this.start(position, name));
-      step.result ??= await this.perform(position, name, earlier ? recover : work);
       return fromJson(step.result);
     } catch (error) {
       this.thrower = name;
+      if (mayHaveCalled) this.unknownStep = { name, key, isFirstTry };
       throw error;
     } finally {
       this.running = undefined;
@@ -83,7 +103,6 @@ export class Steps implements StepRunner {
 
   /** Storing an answer ends the operation, and would hide what a skipped step has done. */
   assertAllPassed(): void {
-    if (this.mismatch) throw this.mismatch;
     const skipped = this.begun.at(this.passed);
     if (skipped) throw this.changed(`began "${skipped.name}", and this one ended before it`);
     if (this.running === undefined) return;
@@ -91,33 +110,44 @@ export class Steps implements StepRunner {
     throw new IdempotencyException('idempotency_transaction_failed', reason);
   }
 
-  private assertMayBegin(name: string): void {
+  private objectionTo(name: string): Error | undefined {
     if (typeof name !== 'string' || !isScopeName(name)) {
-      throw new TypeError(`step() needs a name of 1 to ${MAX_ID_LENGTH} characters.`);
+      return misuse(`step() needs a name of 1 to ${MAX_ID_LENGTH} characters.`);
     }
-    if (this.mismatch) throw this.mismatch;
-    if (this.execution.phase !== 'running') throw cannotBegin(name, HAS_ENDED);
+    if (this.execution.phase !== 'running') return cannotBegin(name, HAS_ENDED);
     if (this.running !== undefined) {
-      throw cannotBegin(
+      return cannotBegin(
         name,
         `"${this.running}" is still running. Run steps one after another, and never nested.`,
       );
     }
     if (this.thrower !== undefined) {
-      throw cannotBegin(
+      return cannotBegin(
         name,
         `"${this.thrower}" threw. Return a decline from it as a value, and branch on that.`,
       );
     }
-    if (this.begun.some((step, position) => position < this.passed && step.name === name)) {
-      throw cannotBegin(
-        name,
-        'that name has been used. Give each step its own, as in `refund ${item.id}`.',
-      );
-    }
+    if (!this.begun.slice(0, this.passed).some((step) => step.name === name)) return undefined;
+    return cannotBegin(
+      name,
+      'that name has been used. Give each step its own, as in `refund ${item.id}`.',
+    );
   }
 
-  private async start(position: number, name: string): Promise<Step> {
+  /** Resolves to the position of the next step, once its start has been committed. */
+  private async advance(name: string): Promise<number> {
+    await this.log.prepare?.();
+    this.execution.takeKey('step');
+    const position = this.passed++;
+    const earlier = this.begun.at(position);
+    if (!earlier) await this.start(position, name);
+    else if (earlier.name !== name) {
+      throw this.changed(`began "${earlier.name}" where this one has "${name}"`);
+    }
+    return position;
+  }
+
+  private async start(position: number, name: string): Promise<void> {
     const { engine, origin } = this.execution;
     this.operation ??= {
       operationId: randomUUID(),
@@ -125,17 +155,20 @@ export class Steps implements StepRunner {
       fingerprint: engine.vault.sealBytes(this.id, 'fingerprint', this.request.fingerprint),
     };
     await this.log.start(this.operation, position, name, this.refusal());
-    return (this.begun[position] = { name });
+    this.begun[position] = { name };
   }
 
-  private perform(position: number, name: string, work: StepWork<unknown>): Promise<Buffer> {
+  private perform(position: number, name: string, work: () => unknown): Promise<Buffer> {
     const { engine, limits } = this.execution;
     const operation = this.operation!;
     const perform = async (): Promise<Buffer> => {
       // Nobody would save the outcome of a call that began after the request's end.
       if (this.execution.phase !== 'running') throw cannotBegin(name, HAS_ENDED);
-      const json = await toJson(await work({ key: stepKey(operation.operationId, name) }));
-      if (json.length > limits.maxResponseBytes) throw tooLarge(limits.maxResponseBytes);
+      const json = await toJson(await work()).catch((error: unknown) => {
+        throw this.execution.refuse(misuse(messageOf(error), error));
+      });
+      if (json.length > limits.maxResponseBytes)
+        throw this.execution.refuse(tooLarge(limits.maxResponseBytes));
       const purpose = resultPurpose(operation.operationId, position);
       await this.log.finish(operation, position, engine.vault.sealBytes(this.id, purpose, json));
       return json;
@@ -160,6 +193,6 @@ export class Steps implements StepRunner {
 
   private changed(how: string): IdempotencyException {
     const reason = `An earlier attempt ${how}. Restore those steps, or settle it and forget() the key.`;
-    return (this.mismatch = new IdempotencyException('idempotency_steps_changed', reason));
+    return new IdempotencyException('idempotency_steps_changed', reason);
   }
 }

@@ -1,3 +1,4 @@
+import { messageOf } from './exception.js';
 import { ownerOf, stepKey } from './identity.js';
 import { fromJson } from './json.js';
 import type { Vault } from './sealing.js';
@@ -27,6 +28,8 @@ export type UnfinishedOperation = (
   updatedAt: Date;
   /** From then on a retry is refused, since other systems may have forgotten the steps' keys. */
   expiresAt: Date;
+  /** Why this instance cannot open it, such as a retired encryption key. Its steps have no results. */
+  unreadable?: string;
 };
 
 export interface UnfinishedQuery {
@@ -40,12 +43,21 @@ export interface UnfinishedQuery {
 
 export function describeOperation(operation: StoredOperation, vault: Vault): UnfinishedOperation {
   const { id, operationId, route, expiresAt } = operation;
+  let results: unknown[] = [];
+  let unreadable: string | undefined;
+  try {
+    vault.openBytes(id, 'fingerprint', operation.fingerprint);
+    results = operation.steps.map(
+      ({ result }, position) =>
+        result && fromJson(vault.openBytes(id, resultPurpose(operationId, position), result)),
+    );
+  } catch (error) {
+    unreadable = messageOf(error);
+  }
   const steps = operation.steps.map(({ result, ...step }, position) => ({
     ...step,
     key: stepKey(operationId, step.name),
-    ...(result && {
-      result: fromJson(vault.openBytes(id, resultPurpose(operationId, position), result)),
-    }),
+    ...(result && !unreadable && { result: results[position] }),
   }));
   const last = steps.at(-1)!;
   const times = {
@@ -53,5 +65,12 @@ export function describeOperation(operation: StoredOperation, vault: Vault): Unf
     updatedAt: last.finishedAt ?? last.startedAt,
     expiresAt,
   };
-  return { ...ownerOf(id.clientId), key: id.key, route, steps, ...times };
+  return {
+    ...ownerOf(id.clientId),
+    key: id.key,
+    route,
+    steps,
+    ...times,
+    ...(unreadable && { unreadable }),
+  };
 }

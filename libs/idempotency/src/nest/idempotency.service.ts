@@ -1,7 +1,8 @@
 import { isDeepStrictEqual } from 'node:util';
 import { Inject, Injectable } from '@nestjs/common';
 import { Engine } from '../core/engine.js';
-import { Execution, type StepWork } from '../core/execution.js';
+import { messageOf, misuse } from '../core/exception.js';
+import { Execution, type StepRunner, type StepWork } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
 import { type ClientId, clientScope, consumerScope, type Key, keyText } from '../core/identity.js';
 import { fromJson, toJson } from '../core/json.js';
@@ -63,6 +64,30 @@ function assertNotRunning(id: RecordId, outer: Execution | undefined): void {
   }
 }
 
+/** Throws unless `step()` may be called so. Catching that does not save the request. */
+function stepsOf(execution: Execution, work: unknown, options: object): StepRunner {
+  // MemoryStore could run it, but a test must not pass what Postgres refuses.
+  const isNested = execution.unitOfWork?.isNested ?? execution.outer?.phase === 'running';
+  try {
+    if (typeof work !== 'function') throw new TypeError('step() needs a name and a function.');
+    validated('IdempotencyService.step()', options, STEP_RULES);
+    if (!execution.id) throw needsKey('step()');
+    if (isNested) {
+      throw new Error(
+        'step() cannot be called in a run() inside another request. Make it a step of that request.',
+      );
+    }
+    if (execution.steps) return execution.steps;
+    throw new Error(
+      'step() does not work on this store. Steps need Postgres, or MemoryStore in tests.',
+    );
+  } catch (error) {
+    const refusal = misuse(messageOf(error));
+    if (isNested) execution.outer?.refuse(refusal);
+    throw execution.refuse(refusal);
+  }
+}
+
 @Injectable()
 export class IdempotencyService {
   constructor(
@@ -98,20 +123,10 @@ export class IdempotencyService {
    * that result without running. Send the `key` that `work` is given to the system that it calls.
    */
   async step<T>(name: string, work: StepWork<T>, options: StepOptions<T> = {}): Promise<AsJson<T>> {
-    if (typeof work !== 'function') throw new TypeError('step() needs a name and a function.');
-    const { recover } = validated('IdempotencyService.step()', options, STEP_RULES);
     const execution = Execution.current(this.engine);
-    if (!execution?.id) throw needsKey('step()');
-    // MemoryStore could run it, but a test must not pass what Postgres refuses.
-    if (execution.unitOfWork?.isNested ?? execution.outer?.phase === 'running') {
-      throw new Error(
-        'step() cannot be called in a run() inside another request. Make it a step of that request.',
-      );
-    }
-    if (execution.steps) return (await execution.steps.run(name, work, recover)) as AsJson<T>;
-    throw new Error(
-      'step() does not work on this store. Steps need Postgres, or MemoryStore in tests.',
-    );
+    if (!execution) throw needsKey('step()');
+    const steps = stepsOf(execution, work, options);
+    return (await steps.run(name, work, options.recover)) as AsJson<T>;
   }
 
   /** A key to send downstream: the same on every retry, different for each client, key and name. */
