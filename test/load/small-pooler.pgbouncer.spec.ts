@@ -1,3 +1,5 @@
+import { execFileSync } from 'node:child_process';
+import { ForbiddenException } from '@nestjs/common';
 import { many, statuses } from '../faults/tools.js';
 import { newKey } from '../support/http-client.js';
 import { startPgBouncer } from '../support/pgbouncer.js';
@@ -64,6 +66,52 @@ test('a record that is refused only at its commit leaves no lock on a server con
   expect((await t.post('/run', { key })).status).toBe(500);
   await direct.sql('DROP FUNCTION on_insert CASCADE');
   expect((await direct.post('/run', { key })).status).toBe(201);
+});
+
+test('a commit that fails on the lock connection leaves no lock on the server connection', async () => {
+  const { direct, fleet } = await startFleet(1, 1);
+  const [[t], key] = [fleet, newKey()];
+  // No check can bring this failure forward: the cursor is read at the commit.
+  t.script.handler = async ({ charges }) => {
+    await charges.save({});
+    await charges.query('SELECT fail_at_commit()');
+  };
+  await direct.sql(`CREATE FUNCTION fail_at_commit() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    EXECUTE 'DECLARE c CURSOR WITH HOLD FOR SELECT 1 / (random() * 0)::int'; END $$`);
+  // PgBouncer gives a free server connection to this waiting client at once.
+  const answer = t.post('/run', { key });
+  await until(() => t.script.runs === 1);
+  const neighbour = t.dataSource.query('SELECT 1');
+  expect((await answer).status).toBeGreaterThanOrEqual(500);
+  await neighbour;
+  await until(async () => (await direct.locks()) === 0, 5000);
+  expect((await direct.post('/run', { key })).status).toBe(201);
+  expect(await direct.charges()).toBe(1);
+});
+
+test.each([1, 3])('an answer leaves nothing held on %i server connections', async (size) => {
+  const { direct, fleet } = await startFleet(1, size);
+  const [[t], held] = [fleet, []];
+  // The process is frozen while another looks, as on Lambda.
+  const look = `new (require('pg').Pool)({ connectionString: process.argv[1], allowExitOnIdle: true }).query(
+    \`SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND
+      (state LIKE 'idle in%' OR pid IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory'))\`,
+  ).then(({ rows }) => console.log(rows[0].count))`;
+  t.app.getHttpServer().on('request', (_, response) =>
+    response.once('finish', () => {
+      held.push(Number(execFileSync(process.execPath, ['-e', look, direct.database.directUrl])));
+    }),
+  );
+  t.script.handler = ({ charges, body }) => {
+    if (body.refuses) throw new ForbiddenException();
+    return charges.save({});
+  };
+  const answers = [];
+  for (const [key, refuses] of [['a'], ['a'], ['a', true], ['b', true], [null]]) {
+    answers.push(await t.post('/run', { key, body: { refuses } }));
+  }
+  expect(statuses(answers)).toEqual([201, 201, 422, 403, 201]);
+  expect(held).toEqual([0, 0, 0, 0, 0]);
 });
 
 test('a request leaves none of its modes on the server connection that it shared', async () => {

@@ -12,11 +12,23 @@ interface PlannedCut {
   done: () => void;
 }
 
+interface Link {
+  client: Socket;
+  /** The startup message, which holds the application's name. */
+  greeting?: Buffer;
+  isSilent?: boolean;
+}
+
+const READY = 'Z\0\0\0\x05';
+const FATAL = Buffer.from('E\0\0\0\x22SFATAL\0C57P01\0Mshutting down\0\0', 'latin1');
+
 /** A loopback proxy in front of Postgres that breaks connections on demand. */
 export class TcpProxy {
   private readonly server = createServer({ noDelay: true }, (client) => this.relay(client));
   private readonly sockets = new Set<Socket>();
   private readonly plannedCuts: PlannedCut[] = [];
+  private readonly links = new Set<Link>();
+  private endsAtStart = false;
   private refusing = false;
   private stall?: { bytes: number; done: (resume: () => void) => void };
 
@@ -48,9 +60,24 @@ export class TcpProxy {
     return new Promise((done) => (this.stall = { bytes, done }));
   }
 
+  /** The open connections of that application lose every byte from now on, and a close too. */
+  silence(applicationName: string): void {
+    for (const link of this.links) link.isSilent ||= link.greeting?.includes(applicationName);
+  }
+
+  /** Until `accept()`, ends each new connection in the same chunk that says it is ready. */
+  endAtStart(): void {
+    this.endsAtStart = true;
+  }
+
   /** Cuts every open connection. */
   cutAll(): void {
     for (const socket of this.sockets) socket.destroy();
+  }
+
+  cutAllBut(applicationName: string): void {
+    for (const { client, greeting } of this.links)
+      if (!greeting?.includes(applicationName)) client.destroy();
   }
 
   /** Cuts every open connection, and every new one until `accept()`. */
@@ -60,7 +87,7 @@ export class TcpProxy {
   }
 
   accept(): void {
-    this.refusing = false;
+    this.refusing = this.endsAtStart = false;
   }
 
   /** Sends new connections to another server, as a failover would. */
@@ -77,18 +104,25 @@ export class TcpProxy {
     if (this.refusing) return void client.destroy();
     const { hostname: host, port } = this.target;
     const server = connect({ host, port: Number(port), noDelay: true });
-    this.closeTogether(client, server);
-    this.closeTogether(server, client);
+    const link: Link = { client };
+    const isDoomed = this.endsAtStart;
+    this.links.add(link);
+    this.closeTogether(link, client, server);
+    this.closeTogether(link, server, client);
 
     const sendsCommit = commitSpotter();
     let cut: PlannedCut | undefined;
     client.on('data', (bytes) => {
+      link.greeting ??= bytes;
+      if (link.isSilent) return;
       if (sendsCommit(bytes)) cut ??= this.takeCutFor(bytes);
       if (cut?.when === 'before') client.destroy();
       else server.write(bytes);
     });
     server.on('data', (bytes) => {
-      if (!cut) client.write(bytes);
+      if (link.isSilent) return;
+      if (isDoomed && bytes.includes(READY)) client.end(Buffer.concat([bytes, FATAL]));
+      else if (!cut) client.write(bytes);
       else if (endsTransaction(bytes)) client.destroy();
     });
     server.on('data', () => this.stallIfDue(server));
@@ -107,12 +141,13 @@ export class TcpProxy {
     return index < 0 ? undefined : this.plannedCuts.splice(index, 1)[0];
   }
 
-  private closeTogether(socket: Socket, peer: Socket): void {
+  private closeTogether(link: Link, socket: Socket, peer: Socket): void {
     this.sockets.add(socket);
     socket.on('error', () => {}); // 'close' follows
     socket.on('close', () => {
       this.sockets.delete(socket);
-      peer.destroySoon();
+      this.links.delete(link);
+      if (!link.isSilent) peer.destroySoon();
     });
   }
 }
@@ -132,5 +167,5 @@ function commitSpotter(): (bytes: Buffer) => boolean {
 
 /** The commit's tag, or ReadyForQuery after a commit that failed. */
 function endsTransaction(bytes: Buffer): boolean {
-  return bytes.includes(COMMITTED) || bytes.includes('Z\0\0\0\x05');
+  return bytes.includes(COMMITTED) || bytes.includes(READY);
 }

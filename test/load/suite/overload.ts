@@ -26,22 +26,27 @@ export function overloadTests() {
   }
 
   describe('maxInFlight', () => {
-    test('keeps its last tenth for clients with nothing in flight', async () => {
-      const t = await oneApp({ options: { maxInFlight: 20 } });
+    test('admits a client up to nine times the free places, and logs the busiest', async () => {
+      const t = await oneApp({ options: { maxInFlight: 100 } });
       t.script.handler = held.pass;
-      const running = many(18, () => t.post('/run', { client: 'alice' }));
-      await until(() => t.script.runs === 18);
-
-      const offers = [];
-      for (const client of ['alice', 'bob', 'bob', 'carol', 'dave']) {
-        offers.push(await offer(t, { client, key: 'late' + offers.length }));
+      const running = [];
+      async function placesOf(client) {
+        for (let places = 0; ; places++) {
+          const offered = await offer(t, { client, key: `key-${places}` });
+          if (!offered.answer) return { places, refusal: offered };
+          running.push(offered.answer);
+        }
       }
-      const admitted = { answer: expect.any(Promise) };
-      expect(offers).toMatchObject([UNAVAILABLE, admitted, UNAVAILABLE, admitted, UNAVAILABLE]);
+      const shares = [];
+      for (const client of ['alice', 'bob', 'carol', 'dave']) shares.push(await placesOf(client));
+      expect(shares.map(({ places }) => places)).toEqual([90, 9, 1, 0]);
+      expect(shares[3].refusal).toMatchObject(UNAVAILABLE);
+      expect(shares[3].refusal.text).not.toContain('alice');
+      expect(logs.at(-1)).toMatch(/busiest client, .*alice.*, holds 90/);
 
       held.open();
-      await Promise.all([running, offers[1].answer, offers[3].answer]);
-      const retry = await t.post('/run', { client: 'dave', key: 'late4' });
+      await Promise.all(running);
+      const retry = await t.post('/run', { client: 'dave', key: 'key-0' });
       expect(retry).toMatchObject({ status: 201, replayed: false });
     });
 

@@ -1,4 +1,7 @@
-/** Counts the keys that run on this instance. The last tenth is kept for clients that have none. */
+/** A client may hold this many keys for each free place, so each leaves room for the next. */
+const SHARE = 9;
+
+/** Counts the keys that run on this instance. */
 export class InFlight {
   total = 0;
   private readonly byClient = new Map<string | undefined, number>();
@@ -8,10 +11,17 @@ export class InFlight {
   /** Returns whether there was room. */
   enter(client: string | undefined): boolean {
     const own = this.byClient.get(client) ?? 0;
-    if (this.total >= (own > 0 ? Math.ceil(this.max * 0.9) : this.max)) return false;
+    if (own >= SHARE * (this.max - this.total)) return false;
     this.total++;
     this.byClient.set(client, own + 1);
     return true;
+  }
+
+  /** For the log of a refusal. */
+  describeBusiest(): string {
+    let [name, most]: [string | undefined, number] = [undefined, 0];
+    for (const [client, count] of this.byClient) if (count > most) [name, most] = [client, count];
+    return `The busiest client, ${name ?? 'that of requests with no key'}, holds ${most}.`;
   }
 
   leave(client: string | undefined): void {

@@ -27,9 +27,10 @@ export async function claimKey(
     const isCounted = !isInner && !engine.stopping.aborted && engine.inFlight.enter(id?.clientId);
     const timedClaim = new TimedClaim(execution, result.claim, request, isCounted);
     if (isInner || isCounted) return timedClaim;
+    const busiest = engine.inFlight.describeBusiest();
     await timedClaim.giveUp(false);
     if (engine.stopping.aborted) throw shuttingDown();
-    const reason = `There is no room under maxInFlight (${engine.inFlight.max}) for this client.`;
+    const reason = `There is no room under maxInFlight (${engine.inFlight.max}) for this client. ${busiest}`;
     throw new IdempotencyException('idempotency_unavailable', reason);
   } finally {
     engine.activity.end();

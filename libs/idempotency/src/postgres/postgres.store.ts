@@ -36,7 +36,7 @@ export class PostgresStore extends Housekeeping implements IdempotencyStore {
     const pool = new Pool(database);
     const tables = await Tables.open(pool, database);
     const facts = await readServerInfo(pool, database);
-    const locks = new LockManager(database.pool, facts, tables.keys, pool);
+    const locks = new LockManager(facts, tables.keys, pool);
     const [handOver, catalog] = [new HandOver(), new FunctionCatalog()];
     return new PostgresStore({ pool, locks, serverInfo: facts, handOver, catalog }, tables);
   }
@@ -75,8 +75,10 @@ export class PostgresStore extends Housekeeping implements IdempotencyStore {
         "The idempotency key or the client's id has a character that the database's encoding lacks.";
       throw new IdempotencyException('idempotency_key_invalid', reason);
     } finally {
-      if (typeof result !== 'object' || result.state !== 'claimed')
+      if (typeof result !== 'object' || result.state !== 'claimed') {
         this.shared.locks.release(keyLock);
+        if (result !== LATE) await this.shared.locks.leavePoolerIfIdle();
+      }
     }
   }
 

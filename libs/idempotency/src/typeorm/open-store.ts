@@ -21,9 +21,13 @@ export async function openStore(
     schema?: string;
     isolationLevel?: IsolationLevel;
   };
+  let pool = driver.master;
   const connect = (): Promise<PooledClient> => driver.obtainMasterConnection();
   const store = await PostgresStore.connect({
-    pool: driver.master,
+    // A data source that is initialized again, as for a new password, has a new pool.
+    get pool() {
+      return (pool = driver.master ?? pool);
+    },
     connect,
     schema,
     isolationLevel,

@@ -46,6 +46,7 @@ export class RequestClaim implements Claim {
       throw error;
     }
     shared.locks.release(keyLock);
+    await shared.locks.leavePoolerIfIdle();
   }
 
   commitFailure(record: NewRecord): Promise<void> {

@@ -1,11 +1,17 @@
-import { ignore, LATE, within } from '../../core/async.js';
+import { ignore } from '../../core/async.js';
 import { logError } from '../../core/log.js';
 import { isDriverTimeout, type PgError, READ_ONLY, sqlState } from '../errors.js';
-import { type Pipeline, type Reply, sendPipeline, type Statement } from './pipeline.js';
+import { failureOf } from './failures.js';
+import { isAtEnd, type Pipeline, type Reply, sendPipeline, type Statement } from './pipeline.js';
 import type { PgClient } from './pg.js';
 
 /** A `ROLLBACK` takes no time on a live connection; after this long it is closed instead. */
 export const ROLLBACK_TIMEOUT_MS = 5_000;
+
+/** Silence is counted in ticks, so that time in which the process was frozen does not count. */
+const SILENT_TICKS = 4;
+
+export class SilenceError extends Error {}
 
 /** One connection, used for one pipeline at a time. It goes back outside any transaction, or is closed. */
 export class Connection {
@@ -23,7 +29,7 @@ export class Connection {
   private interrupt: (error: Error) => void = ignore;
   private readonly onError = (error: Error): void => {
     // TypeORM would report only its own later failure to roll back.
-    if (!this.isReturned) logError('The database connection was lost', error);
+    logError('The database connection was lost', error);
     this.destroy(error);
   };
 
@@ -31,6 +37,11 @@ export class Connection {
     readonly client: PgClient,
     private readonly giveBack: (closeBecause?: Error) => void,
   ) {
+    const failure = failureOf(client);
+    if (failure) {
+      giveBack(failure);
+      throw failure;
+    }
     client.on('error', this.onError);
   }
 
@@ -40,6 +51,9 @@ export class Connection {
   }
 
   exchange(pipeline: Pipeline): Promise<unknown> {
+    // A commit that fails ends the chain, and a pooler would hand our locks to its next client.
+    const mustCommit = this.isLoan && pipeline.internal.at(-1)?.[0] === 'COMMIT AND CHAIN';
+    if (mustCommit) pipeline.closesOnFailedEnd = true;
     return new Promise((resolve, reject) => {
       if (this.isReturned) return reject(this.lost ?? new Error('The connection was returned'));
       this.interrupt = reject;
@@ -47,17 +61,27 @@ export class Connection {
         reject(error);
         // The server may have been demoted, and a new connection may reach its successor.
         if (sqlState(error) === READ_ONLY) this.closeBecause = error;
-        if (isDriverTimeout(error) || (error as PgError).severity === 'FATAL') this.destroy(error);
+        const isFatal = isDriverTimeout(error) || (error as PgError).severity === 'FATAL';
+        if (isFatal || (mustCommit && isAtEnd(pipeline))) this.destroy(error);
       });
     });
   }
 
-  /** Closes the connection if no reply has come in time. */
+  /** Closes the connection once it has been silent for `ms`. */
   async sendWithin(ms: number, internal: Statement[], replies: Reply[] = []): Promise<Reply[]> {
-    if ((await within(ms, this.exchange({ internal, replies }))) !== LATE) return replies;
-    const error = new Error(`The database did not answer within ${Math.round(ms)} ms`);
-    this.destroy(error);
-    throw error;
+    const socket = this.client.connection?.stream;
+    let [ticks, bytesRead] = [0, socket?.bytesRead];
+    const timer = setInterval(() => {
+      if (bytesRead !== socket?.bytesRead) [ticks, bytesRead] = [0, socket?.bytesRead];
+      else if (++ticks === SILENT_TICKS)
+        this.destroy(new SilenceError(`The database did not answer within ${Math.round(ms)} ms`));
+    }, ms / SILENT_TICKS);
+    try {
+      await this.exchange({ internal, replies });
+      return replies;
+    } finally {
+      clearInterval(timer);
+    }
   }
 
   ending(verb: 'COMMIT' | 'ROLLBACK'): Statement {
@@ -67,8 +91,7 @@ export class Connection {
   release(): void {
     if (this.isReturned) return;
     this.isReturned = true;
-    // A closing connection can still emit errors.
-    if (!this.closeBecause) this.client.removeListener('error', this.onError);
+    this.client.removeListener('error', this.onError);
     this.giveBack(this.closeBecause);
     this.onReturn();
   }
@@ -86,6 +109,8 @@ export class Connection {
     if (this.isReturned) return;
     this.lost = this.closeBecause = reason;
     this.release();
+    // In pipeline mode, pg would wait for the replies first.
+    this.client.connection?.stream.destroy();
     this.interrupt(reason);
     this.onLost(reason);
   }

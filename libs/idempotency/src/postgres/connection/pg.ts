@@ -1,3 +1,4 @@
+import type { Socket } from 'node:net';
 import type { IsolationLevel } from '../../core/store.js';
 
 // The parts of node-postgres in use here. It is an optional peer, so its types are not imported.
@@ -7,15 +8,17 @@ export interface PgClient {
   on(event: 'error', listener: (error: Error) => void): unknown;
   removeListener(event: 'error', listener: (error: Error) => void): unknown;
   /** Absent on pg-native. */
-  connection?: unknown;
+  connection?: { stream: Socket };
+  unref?(): void;
   /** The server's process as it introduced itself. A pooler makes one up. */
   processID?: number;
 }
 
 export interface PgPool {
   options: { max: number; connectionTimeoutMillis?: number; password?: unknown };
+  totalCount: number;
   connect(): Promise<PgClient & { release(closeBecause?: Error): void }>;
-  on(event: 'connect' | 'error', listener: (client: PgClient) => void): unknown;
+  on(event: 'connect' | 'acquire' | 'error', listener: (client: PgClient) => void): unknown;
   emit(event: 'connect', client: PgClient): unknown;
   end(): Promise<void>;
 }
@@ -24,8 +27,8 @@ export type PooledClient = [client: PgClient, release: (closeBecause?: Error) =>
 
 /** What a data layer tells the store about the app's database. */
 export interface Database {
-  /** The app's own, to the primary. */
-  pool: PgPool;
+  /** The app's own, to the primary. It is read anew for each connection, so it may be replaced. */
+  readonly pool: PgPool;
   connect(): Promise<PooledClient>;
   schema?: string;
   isolationLevel?: IsolationLevel;

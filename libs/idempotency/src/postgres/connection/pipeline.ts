@@ -26,6 +26,15 @@ export interface Pipeline {
   app?: AppQuery;
   /** Filled as they arrive, so that after an error their number tells which statement failed. */
   replies: Reply[];
+  /**
+   * The caller closes the connection if the last statement fails. `Sync` is then never sent, so a
+   * pooler never sees its server as free, and closes that too.
+   */
+  closesOnFailedEnd?: boolean;
+}
+
+export function isAtEnd({ internal, replies }: Pipeline): boolean {
+  return replies.length === internal.length - 1;
 }
 
 interface Wire {
@@ -34,6 +43,7 @@ interface Wire {
   parse(message: { name?: string; text: string }): void;
   bind(message: { statement?: string; values: unknown[] }): void;
   execute(message: object): void;
+  flush(): void;
   sync(): void;
 }
 
@@ -44,6 +54,7 @@ declare class PgQuery {
   constructor(text: unknown, values: unknown, callback: Callback);
   requiresPreparation(): boolean;
   submit(wire: Wire): Error | null;
+  handleError(error: Error, wire: Wire): void;
   handleDataRow(message: { fields: Row }): void;
   handleCommandComplete(message: { text: string }, wire: Wire): void;
 }
@@ -89,11 +100,17 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
           wire.execute({});
         }
         if (this.pipeline.app) return super.submit(wire);
-        wire.sync();
+        if (this.pipeline.closesOnFailedEnd) wire.flush();
+        else wire.sync();
         return null;
       } finally {
         wire.stream.uncork();
       }
+    }
+
+    override handleError(error: Error, wire: Wire): void {
+      if (this.pipeline.closesOnFailedEnd && !isAtEnd(this.pipeline)) wire.sync();
+      super.handleError(error, wire);
     }
 
     override handleDataRow(message: { fields: Row }): void {
@@ -103,6 +120,7 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
 
     override handleCommandComplete(message: { text: string }, wire: Wire): void {
       if (!this.isAtInternal) return super.handleCommandComplete(message, wire);
+      if (this.pipeline.closesOnFailedEnd && isAtEnd(this.pipeline)) wire.sync();
       const words = message.text.split(' ');
       const rowCount = Number(words.at(-1)) || 0;
       this.pipeline.replies.push({ command: words[0], rowCount, rows: this.internalRows });

@@ -1,7 +1,8 @@
-import { Activity, ignore, LATE, within } from '../../core/async.js';
+import { Activity, deferred, ignore, LATE, within } from '../../core/async.js';
 import { FairQueue } from '../../core/fair-queue.js';
 import type { IsolationLevel } from '../../core/store.js';
 import { Connection } from './connection.js';
+import { watchForFailures } from './failures.js';
 import type { Reply, Statement } from './pipeline.js';
 import type { Database } from './pg.js';
 import { allowPreparing } from './prepared.js';
@@ -35,7 +36,7 @@ export class Pool {
   private working = 0;
   private isStarved = false;
 
-  constructor(private readonly database: Database) {
+  constructor(readonly database: Database) {
     this.size = database.pool.options.max;
     this.freePermits = Math.max(1, this.size - 1);
   }
@@ -91,6 +92,7 @@ export class Pool {
   }
 
   async connect(): Promise<Connection> {
+    watchForFailures(this.database.pool);
     const [client, release] = await this.database.connect();
     this.leases.begin();
     return new Connection(client, (closeBecause) => {
@@ -112,8 +114,11 @@ export class Pool {
     lender: Lender,
     deadline: number,
   ): Promise<Connection> {
-    const connecting = lender.isPooled ? this.connectAndBegin(request) : this.connect();
-    // A commit that fails ends the chain, and the pooler would hand our locks to its next client.
+    const abandoned = lender.isPooled ? deferred() : undefined;
+    const connecting = abandoned
+      ? this.connectAndBegin(request, abandoned.promise)
+      : this.connect();
+    // A commit that fails on the lock connection costs every running key its lock.
     const mayBorrow = !lender.isPooled || request.isolationLevel !== 'SERIALIZABLE';
     let own: Connection | undefined;
     try {
@@ -133,13 +138,18 @@ export class Pool {
         if (loan) return loan;
       }
     } finally {
-      if (!own)
-        connecting.then((late) => (late.hasBegun ? late.rollBack() : late.release()), ignore);
+      if (!own) abandoned?.resolve();
+      if (!own) connecting.then((late) => late.hasBegun || late.release(), ignore);
     }
   }
 
-  private async connectAndBegin({ isolationLevel, patienceMs }: LeaseRequest): Promise<Connection> {
+  /** An abandoned `BEGIN` must not get a server later, when the process may be frozen. */
+  private async connectAndBegin(
+    { isolationLevel, patienceMs }: LeaseRequest,
+    abandoned: Promise<void>,
+  ): Promise<Connection> {
     const connection = await this.connect();
+    void abandoned.then(() => connection.destroy(noConnection()));
     try {
       await connection.sendWithin(patienceMs, [[`BEGIN ISOLATION LEVEL ${isolationLevel}`]]);
     } catch (error) {

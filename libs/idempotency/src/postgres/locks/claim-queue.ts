@@ -1,6 +1,7 @@
 import { type Deferred, deferred } from '../../core/async.js';
 import { FairQueue } from '../../core/fair-queue.js';
 import type { RecordId } from '../../core/store.js';
+import { SilenceError } from '../connection/connection.js';
 import { isTransient } from '../errors.js';
 import type { Lookup } from '../tables/key-table.js';
 
@@ -43,7 +44,7 @@ export class ClaimQueue {
     return claim.promise;
   }
 
-  push(claim: PendingClaim): void {
+  private push(claim: PendingClaim): void {
     this.claims.push(claim.keyLock.key?.id.clientId, claim);
   }
 
@@ -60,11 +61,14 @@ export class ClaimQueue {
     else for (const { reject } of batch) reject(cause);
   }
 
-  /** A claim on a broken connection has left nothing, so it gets one new connection. */
-  retryOnce(batch: PendingClaim[], error: unknown): void {
+  /**
+   * A claim on a broken connection has left nothing, so it gets one new connection. Silence may be
+   * a pooler's queue, so after that it is tried for as long as its request waits.
+   */
+  retry(batch: PendingClaim[], error: unknown): void {
     for (const claim of batch) {
-      if (claim.isRetry) claim.reject(error);
-      else this.push({ ...claim, isRetry: true });
+      if (claim.isRetry || claim.keyLock.isReleased) claim.reject(error);
+      else this.push({ ...claim, isRetry: !(error instanceof SilenceError) });
     }
   }
 }

@@ -1,17 +1,23 @@
-import { ignore, LATE, within } from '../../core/async.js';
-import { sqlState } from '../errors.js';
-import { Connection, ROLLBACK_TIMEOUT_MS } from '../connection/connection.js';
-import { newToken } from '../tables/lock-id.js';
-import { SERVER_TIMEOUT_MARGIN_MS, unlockAllBut } from './lock-statements.js';
+import { ignore } from '../../core/async.js';
+import { leaveScopes } from '../../core/scope.js';
+import { Connection } from '../connection/connection.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
-import type { PgPool } from '../connection/pg.js';
-import { allowPreparing } from '../connection/prepared.js';
 import type { ServerInfo } from '../connection/server-info.js';
+import type { SidePool } from '../connection/side-pool.js';
+import { sqlState } from '../errors.js';
+import { newToken } from '../tables/lock-id.js';
+import {
+  endSession,
+  SERVER_TIMEOUT_MARGIN_MS,
+  SILENCE_MS,
+  unlockAllBut,
+} from './lock-statements.js';
 
 /** Well under the shortest idle timeout that we set. A gap can last two beats. */
 const HEARTBEAT_MS = 300;
 
-const SPARE_TIMEOUT_MS = 5_000;
+/** How often an idle instance tries to get its connection back. */
+const REOPEN_MS = 1_000;
 
 export interface LockOwner {
   /** Every lock that the connection held under `token` is gone, or soon will be. */
@@ -21,55 +27,52 @@ export interface LockOwner {
   heldLocks(): string[];
 }
 
-/** A statement of the batch failed. Nothing of the batch was committed, and earlier locks stay. */
+/** A statement of the batch failed. The connection lives, and earlier locks stay. */
 export class BatchError extends Error {
-  constructor(
-    readonly index: number,
-    override readonly cause: unknown,
-  ) {
+  constructor(override readonly cause: unknown) {
     super('A statement on the lock connection failed');
   }
 }
 
 /**
  * The connection that holds an instance's session locks. While it holds any it stays in a chain of
- * transactions, which keeps a pooler's server connection but no snapshot and no table lock.
+ * transactions, which keeps a pooler's server connection but no snapshot and no table lock. It stays
+ * open when idle, since the server may have no room for it later.
  */
 export class LockConnection {
   /** Set while the chain lasts. */
   token?: string;
-  private readonly pool: PgPool;
   private connection?: Connection;
+  private opening?: Promise<Connection>;
+  /** Of a session that we have lost, and that the server may still keep with its locks. */
+  private lostToken?: string;
   private heartbeat?: NodeJS.Timeout;
+  private reopening?: NodeJS.Timeout;
   private wasUsed = false;
   private wasLent = false;
+  private isClosed = false;
 
   constructor(
-    appPool: PgPool,
+    private readonly pool: SidePool,
     private readonly server: ServerInfo,
     private readonly owner: LockOwner,
-  ) {
-    const { options } = appPool;
-    this.pool = new (appPool.constructor as new (options: object) => PgPool)({
-      ...options,
-      // pg hides the password from a spread.
-      password: options.password,
-      // The second is the spare.
-      max: 2,
-      min: 0,
-      allowExitOnIdle: true,
-      application_name: 'idempotency locks',
-    });
-    this.pool.on('error', ignore);
-    this.pool.on('connect', (client) => appPool.emit('connect', client));
+  ) {}
+
+  /** Goes on trying in the background if it fails. */
+  open(): Promise<Connection> {
+    clearTimeout(this.reopening);
+    return (this.opening ??= this.connect().catch((error: unknown) => {
+      this.reopenLater();
+      throw error;
+    }));
   }
 
-  /** Commits the statements. Unless `keepsLocks`, that frees every lock and ends the chain. */
+  /** Runs the statements. Unless `keepsLocks`, it then frees every lock and ends the chain. */
   async send(statements: Statement[], keepsLocks: boolean, timeoutMs: number): Promise<Reply[]> {
-    const replyTimeoutMs = timeoutMs + SERVER_TIMEOUT_MARGIN_MS;
-    const connection = (this.connection ??= await this.open(replyTimeoutMs));
-    const opening = this.opening();
-    const idleMs = Math.min(replyTimeoutMs, this.server.idleTimeoutMs);
+    const connection = this.connection ?? (await this.open());
+    if (connection.lost) throw connection.lost;
+    const opening = this.beginChain();
+    const idleMs = Math.min(timeoutMs + SERVER_TIMEOUT_MARGIN_MS, this.server.idleTimeoutMs);
     const chain: Statement[] = [
       ['COMMIT AND CHAIN'],
       [`SET LOCAL idle_in_transaction_session_timeout = ${idleMs}`],
@@ -79,29 +82,26 @@ export class LockConnection {
       : [['SELECT pg_advisory_unlock_all()::text'], ['COMMIT']];
     const replies: Reply[] = [];
     try {
-      await connection.sendWithin(replyTimeoutMs, [...opening, ...statements, ...closing], replies);
+      await connection.sendWithin(SILENCE_MS, [...opening, ...statements, ...closing], replies);
     } catch (error) {
       const index = replies.length - opening.length;
       const isContained = sqlState(error) && index >= 0 && index < statements.length;
-      if (!isContained || connection.closeBecause) return this.lose(error as Error, connection);
+      if (!isContained || connection.closeBecause) return lose(error as Error, connection);
       const kept = unlockAllBut([this.token!, ...this.owner.heldLocks()]);
       await connection
-        .sendWithin(ROLLBACK_TIMEOUT_MS, [['ROLLBACK AND CHAIN'], kept, ...chain])
-        .catch(() => this.lose(error as Error, connection));
-      throw new BatchError(index, error);
+        .sendWithin(SILENCE_MS, [['ROLLBACK AND CHAIN'], kept, ...chain])
+        .catch(() => lose(error as Error, connection));
+      throw new BatchError(error);
     }
     this.wasUsed = true;
-    if (!keepsLocks) {
-      this.forget();
-      connection.release();
-    }
+    if (!keepsLocks) this.endChain();
     return replies.slice(opening.length, -closing.length);
   }
 
   /** For one request's transaction. Nothing may be sent until `onReturn` is called. */
   lend(onReturn: () => void): Connection | undefined {
     const own = this.connection;
-    if (!own) return undefined;
+    if (!own || !this.token) return undefined;
     this.wasLent = true;
     const loan = new Connection(own.client, (closeBecause) => {
       if (closeBecause) own.destroy(closeBecause);
@@ -112,21 +112,20 @@ export class LockConnection {
     return loan;
   }
 
-  /** Without a pooler, a starved request can have a second connection, and holds up no claim. */
-  spare(): Promise<Connection> {
-    return this.connect(SPARE_TIMEOUT_MS);
-  }
-
+  /** Only the next batch opens another, since one opened now may reach the same wrong server. */
   drop(reason: Error): void {
     this.connection?.destroy(reason);
+    clearTimeout(this.reopening);
   }
 
-  close(): Promise<void> {
+  async close(): Promise<void> {
+    this.isClosed = true;
+    await this.opening?.catch(ignore);
     this.drop(new Error('The app is shutting down'));
-    return this.pool.end();
+    await this.pool.close();
   }
 
-  private opening(): Statement[] {
+  private beginChain(): Statement[] {
     const { wasLent } = this;
     this.wasLent = false;
     // A chained transaction inherits the borrower's modes.
@@ -148,34 +147,35 @@ export class LockConnection {
     ];
   }
 
-  private async connect(replyTimeoutMs: number): Promise<Connection> {
-    const connecting = this.pool.connect();
-    const client = await within(replyTimeoutMs, connecting);
-    if (client === LATE) {
-      connecting.then((late) => late.release(), ignore);
-      throw new Error('The database accepted no connection in time');
-    }
-    if (!this.server.isPooled) allowPreparing(client);
-    return new Connection(client, (closeBecause) => client.release(closeBecause));
+  private endChain(): void {
+    clearInterval(this.heartbeat);
+    this.token = undefined;
   }
 
-  private async open(replyTimeoutMs: number): Promise<Connection> {
-    const connection = await this.connect(replyTimeoutMs);
+  private async connect(): Promise<Connection> {
+    const connection = await this.pool.connect();
+    // Without the right to end it, that session keeps its keys until its idle timeout.
+    if (this.lostToken)
+      await connection.sendWithin(SILENCE_MS, [endSession(this.lostToken)]).catch(ignore);
+    if (connection.lost) throw connection.lost;
+    this.lostToken = undefined;
     connection.onLost = () => {
-      const { token } = this;
-      this.forget();
+      const token = (this.lostToken = this.token);
+      this.endChain();
+      this.reopenLater();
       if (token) this.owner.onLost(token);
     };
-    return connection;
+    return (this.connection = connection);
   }
 
-  private lose(error: Error, connection: Connection): never {
-    connection.destroy(error);
-    throw error;
+  private reopenLater(): void {
+    this.connection = this.opening = undefined;
+    const reopen = (): void => void (this.isClosed || this.open().catch(ignore));
+    this.reopening = leaveScopes(() => setTimeout(reopen, REOPEN_MS).unref());
   }
+}
 
-  private forget(): void {
-    clearInterval(this.heartbeat);
-    this.connection = this.token = undefined;
-  }
+function lose(error: Error, connection: Connection): never {
+  connection.destroy(error);
+  throw error;
 }

@@ -1,17 +1,16 @@
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
-import { type Deferred, deferred, ignore } from '../../core/async.js';
+import { type Deferred, deferred, ignore, LATE, within } from '../../core/async.js';
 import { leaveScopes } from '../../core/scope.js';
 import { type Claimed, type PendingClaim, ClaimQueue, type KeyLock } from './claim-queue.js';
 import { type KeyTable, readLookups } from '../tables/key-table.js';
 import type { Connection } from '../connection/connection.js';
 import { BatchError, LockConnection, type LockOwner } from './lock-connection.js';
-import { CHECK_DEFERRED, tryKeys, unlockKeys } from './lock-statements.js';
+import { MAX_BATCH, tryKeys, unlockKeys } from './lock-statements.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
-import type { PgPool } from '../connection/pg.js';
 import type { Lender, Pool } from '../connection/pool.js';
 import type { ServerInfo } from '../connection/server-info.js';
-
-const MAX_BATCH = 100;
+import { SidePool } from '../connection/side-pool.js';
+import { WriteQueue } from './write-queue.js';
 
 /** How long an unlock that nobody waits for may wait for a batch to ride in. */
 const LINGER_MS = 10;
@@ -25,21 +24,20 @@ const REGAIN_MS = 250;
 /** While the pooler is starved, turns of this length without new keys alternate with turns with them. */
 const TURN_MS = 1_000;
 
-interface PendingWrite extends Deferred<Reply[] | undefined> {
-  statements: Statement[];
-  keyLock: KeyLock;
-}
+/** How long small writes wait for the spare connection, before each takes one from the pool. */
+const SPARE_WAIT_MS = 250;
 
 /**
  * Locks and looks up all the keys of an instance on one connection. Each round trip carries every
- * waiting unlock, then every try-lock, then their lookups, then the small writes.
+ * waiting unlock, then every try-lock, then their lookups. It writes nothing.
  */
 export class LockManager implements LockOwner, Lender {
   readonly isPooled: boolean;
   private readonly connection: LockConnection;
   private readonly held = new Map<string, KeyLock>();
   private readonly claims = new ClaimQueue();
-  private readonly tasks: PendingWrite[] = [];
+  private readonly spare: SidePool;
+  private readonly writes: WriteQueue;
   private readonly loans: Deferred<Connection | undefined>[] = [];
   private unlocks: string[] = [];
   private flushed?: Deferred<void>;
@@ -49,13 +47,16 @@ export class LockManager implements LockOwner, Lender {
   private isClosed = false;
 
   constructor(
-    appPool: PgPool,
     server: ServerInfo,
     private readonly keys: KeyTable,
-    private readonly pool: Pick<Pool, 'isCrowded'>,
+    private readonly pool: Pool,
   ) {
     this.isPooled = server.isPooled;
-    this.connection = new LockConnection(appPool, server, this);
+    const sidePool = (name: string): SidePool => new SidePool(pool.database, this.isPooled, name);
+    this.connection = new LockConnection(sidePool('idempotency locks'), server, this);
+    this.spare = sidePool('idempotency spare');
+    this.writes = new WriteQueue(this.connection, (timeoutMs) => this.connectToWrite(timeoutMs));
+    this.connection.open().catch(ignore);
   }
 
   holds(lock: string): boolean {
@@ -75,17 +76,16 @@ export class LockManager implements LockOwner, Lender {
     await this.claim(keyLock);
   }
 
-  /** Commits the statements under the key's lock. Resolves to nothing, unsent, if that is gone. */
+  /** Commits the statements under the key's lock. Resolves to nothing if it has written nothing. */
   send(keyLock: KeyLock, statements: Statement[]): Promise<Reply[] | undefined> {
-    if (this.isPooled) statements = [...statements, CHECK_DEFERRED];
-    const task = { ...deferred<Reply[] | undefined>(), keyLock, statements };
-    this.tasks.push(task);
-    this.schedule();
-    return task.promise;
+    return this.writes.add(keyLock, statements);
   }
 
   release(keyLock: KeyLock): void {
     keyLock.isReleased = true;
+    // A write proves only that the session lives, so its key must stay ours until it has arrived.
+    const writing = this.writes.sentFor(keyLock);
+    if (writing) return void writing.catch(ignore).then(() => this.release(keyLock));
     const lock = keyLock.key?.lock;
     if (lock && this.held.get(lock) === keyLock) {
       this.held.delete(lock);
@@ -101,8 +101,13 @@ export class LockManager implements LockOwner, Lender {
     return (this.flushed ??= deferred()).promise;
   }
 
+  /** Awaited before an answer leaves, since the process may be frozen right after it. */
+  leavePoolerIfIdle(): Promise<void> | undefined {
+    return this.isPooled && this.held.size === 0 ? this.flush() : undefined;
+  }
+
   lend(): Promise<Connection | undefined> {
-    if (!this.isPooled) return this.connection.spare();
+    if (!this.isPooled) return this.spare.connect();
     const loan = deferred<Connection | undefined>();
     this.loans.push(loan);
     this.schedule();
@@ -113,7 +118,7 @@ export class LockManager implements LockOwner, Lender {
     this.isClosed = true;
     this.held.clear();
     await this.flush();
-    await this.connection.close();
+    await Promise.all([this.connection.close(), this.spare.close()]);
   }
 
   onLost(token: string): void {
@@ -132,6 +137,16 @@ export class LockManager implements LockOwner, Lender {
     return [...this.held].flatMap(([lock, { token }]) =>
       token === this.connection.token ? lock : [],
     );
+  }
+
+  private async connectToWrite(patienceMs: number): Promise<Connection | undefined> {
+    const request = { clientId: undefined, isSecond: false, patienceMs };
+    if (this.isPooled)
+      return this.pool.lease({ ...request, isolationLevel: 'READ COMMITTED' }, this);
+    const connecting = this.spare.connect();
+    const connection = await within(SPARE_WAIT_MS, connecting);
+    if (connection !== LATE) return connection;
+    return void connecting.then((late) => late.release(), ignore);
   }
 
   private async regain(keyLock: KeyLock): Promise<void> {
@@ -164,7 +179,7 @@ export class LockManager implements LockOwner, Lender {
       // Only an instance that holds no key gives the pooler's server to the next one.
       const isYielding = !!this.connection.token && performance.now() < this.yieldsUntil;
       const hasClaims = !this.claims.isEmpty && this.loans.length === 0 && !isYielding;
-      if (hasClaims || this.tasks.length > 0 || this.flushed) await this.sendBatch(hasClaims);
+      if (hasClaims || this.flushed) await this.sendBatch(hasClaims);
       else if (this.loans.length > 0) await this.lendTo(this.loans.shift()!);
       else break;
     }
@@ -181,13 +196,6 @@ export class LockManager implements LockOwner, Lender {
     if (now > this.yieldsUntil + TURN_MS) this.yieldsUntil = now + TURN_MS;
     // The borrower's commit has ended the idle timeout, and a batch sets it again.
     void this.flush();
-  }
-
-  private takeTasks(): PendingWrite[] {
-    return this.tasks.splice(0, MAX_BATCH).filter(({ keyLock, resolve }) => {
-      if (!keyLock.isReleased && keyLock.token === this.connection.token) return true;
-      return void resolve(undefined);
-    });
   }
 
   /** Locks are re-entrant on one connection, so only this can keep out a second local owner. */
@@ -207,7 +215,7 @@ export class LockManager implements LockOwner, Lender {
     const { connection, held, unlocks, flushed } = this;
     this.unlocks = [];
     this.flushed = undefined;
-    const [claims, tasks] = [takesClaims ? this.claims.take(MAX_BATCH) : [], this.takeTasks()];
+    const claims = takesClaims ? this.claims.take(MAX_BATCH) : [];
     const wanted = this.contenders(claims);
     const statements: Statement[] = unlocks.length > 0 ? [unlockKeys(unlocks)] : [];
     const claimsAt = statements.length;
@@ -216,8 +224,6 @@ export class LockManager implements LockOwner, Lender {
       // A statement of its own, so that its snapshot is taken after the locks.
       statements.push(this.keys.lookUp(claims.map(({ keyLock }) => keyLock.key?.id)));
     }
-    const tasksAt = statements.length;
-    for (const task of tasks) statements.push(...task.statements);
 
     let timeoutMs = 0;
     for (const keyLock of held.values()) timeoutMs = Math.max(timeoutMs, keyLock.timeoutMs);
@@ -226,11 +232,9 @@ export class LockManager implements LockOwner, Lender {
       if (!connection.token && claims.length === 0) return;
       const replies = await connection.send(statements, held.size + claims.length > 0, timeoutMs);
       if (claims.length > 0) this.settle(claims, wanted, replies[claimsAt], replies[claimsAt + 1]);
-      let at = tasksAt;
-      for (const task of tasks) task.resolve(replies.slice(at, (at += task.statements.length)));
     } catch (error) {
-      if (error instanceof BatchError) this.blame(error, error.index - tasksAt, claims, tasks);
-      else this.failAll(error, claims, tasks);
+      if (error instanceof BatchError) this.claims.blame(claims, error.cause);
+      else this.claims.retry(claims, error);
     } finally {
       flushed?.resolve();
       if (connection.token && (this.unlocks.length > 0 || held.size === 0)) this.flushSoon();
@@ -262,26 +266,5 @@ export class LockManager implements LockOwner, Lender {
       } else if (isLocked) this.unlocks.push(keyLock.key!.lock);
       resolve({ isWon, found: lookup });
     }
-  }
-
-  /** Fails the owner of the statement that failed, and sends the others again. */
-  private blame(
-    { cause }: BatchError,
-    index: number,
-    claims: PendingClaim[],
-    tasks: PendingWrite[],
-  ): void {
-    const culprit =
-      index < 0 ? undefined : tasks.find((task) => (index -= task.statements.length) < 0);
-    culprit?.reject(cause);
-    this.tasks.unshift(...tasks.filter((task) => task !== culprit));
-    if (culprit) for (const claim of claims) this.claims.push(claim);
-    else this.claims.blame(claims, cause);
-  }
-
-  /** A write may have been committed, so it is not sent again. */
-  private failAll(error: unknown, claims: PendingClaim[], tasks: PendingWrite[]): void {
-    for (const { reject } of tasks) reject(error);
-    this.claims.retryOnce(claims, error);
   }
 }

@@ -2,8 +2,18 @@ import { messageOf } from '../../core/exception.js';
 import type { Database } from '../connection/pg.js';
 import type { Statement } from '../connection/pipeline.js';
 import type { Pool } from '../connection/pool.js';
+import { FENCE, sqlState } from '../errors.js';
 import { SCHEMA_LOCK } from './lock-id.js';
 import { createTableSql, quoted, tableName, type TableShape } from './migration.js';
+
+/** The table works, but would be silently wrong. No app may start with it. */
+export class UnsafeTableError extends Error {}
+
+/** Fails if the table is published. A subscriber stops at the first row of a table that it lacks. */
+const ASSERT_UNPUBLISHED = `SELECT (1 / (count(*) = 0)::int)::text
+  FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+  JOIN pg_publication_tables ON (schemaname, tablename) = (nspname, relname)
+  WHERE c.oid = to_regclass($1)`;
 
 /** Creates the table if it is missing. Its name is qualified, since a handler may set `search_path`. */
 export async function openTable(
@@ -41,12 +51,18 @@ async function findTable(pool: Pool, shape: TableShape, name: string): Promise<s
 /** Without them every request would get a 503 that no retry can mend. Pruning locks rows. */
 async function assertRights(pool: Pool, table: string): Promise<void> {
   const [{ rows }] = await pool.sendAlone([
-    `SELECT string_agg(needed, ', '), current_user::text
+    `SELECT string_agg(needed, ', '), current_user::text, row_security_active($1)::text
      FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS needed
      WHERE NOT has_table_privilege($1, needed)`,
     table,
   ]);
-  const [missing, user] = rows[0];
+  const [missing, user, hidesRows] = rows[0];
+  if (hidesRows === 'true') {
+    throw new UnsafeTableError(
+      `Row-level security on ${table} could hide a stored answer, and its retry would run again. ` +
+        `Run: ALTER TABLE ${table} DISABLE ROW LEVEL SECURITY`,
+    );
+  }
   if (!missing) return;
   throw new Error(`The app lacks rights. Run: GRANT ${missing} ON ${table} TO ${quoted(user!)}`);
 }
@@ -57,13 +73,15 @@ async function createTable(pool: Pool, shape: TableShape, name: string): Promise
     await pool.sendAlone(
       ['SELECT pg_advisory_xact_lock($1)::text', SCHEMA_LOCK],
       ...createTableSql(shape, name).map((sql): Statement => [sql]),
+      [ASSERT_UNPUBLISHED, name],
     );
   } catch (cause) {
-    throw new Error(
-      `Cannot create the table ${name}: ${messageOf(cause)}. ` +
-        `Add ${shape.migration} to your migrations, or grant CREATE on the schema.`,
-      { cause },
-    );
+    const problem =
+      sqlState(cause) === FENCE
+        ? 'a publication would cover it, and halt every subscriber that lacks it. ' +
+          `Create it on the subscribers, and then add ${shape.migration} to your migrations.`
+        : `${messageOf(cause)}. Add ${shape.migration} to your migrations, or grant CREATE on the schema.`;
+    throw new Error(`Cannot create the table ${name}: ${problem}`, { cause });
   }
   return (await findTable(pool, shape, name))!;
 }

@@ -1,10 +1,9 @@
-import { ignore } from '../../core/async.js';
 import { KeyTable } from './key-table.js';
 import { KEYS, STEPS } from './migration.js';
 import type { Database } from '../connection/pg.js';
 import type { Pool } from '../connection/pool.js';
 import { StepTable } from './step-table.js';
-import { openTable } from './open-table.js';
+import { openTable, UnsafeTableError } from './open-table.js';
 
 /** The two tables. An app that lacks the second and may not create it runs until it calls `step()`. */
 export class Tables {
@@ -28,7 +27,9 @@ export class Tables {
   }
 
   async findSteps(): Promise<StepTable | undefined> {
-    await this.requireSteps().catch(ignore);
+    await this.requireSteps().catch((error: unknown) => {
+      if (error instanceof UnsafeTableError) throw error;
+    });
     return this.steps;
   }
 }
