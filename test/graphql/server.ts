@@ -3,9 +3,10 @@ import { GraphQLISODateTime, GraphQLModule } from '@nestjs/graphql';
 import { MercuriusDriver } from '@nestjs/mercurius';
 import DataLoader from 'dataloader';
 import { In } from 'typeorm';
+import { Invoice } from '../format/invoice.entity.js';
 import { startApp } from '../support/app.js';
 import { Charge } from '../support/charge.entity.js';
-import { Receipt, scalars, shop, typeDefs } from './shop.js';
+import { Receipt, Row, scalars, shop, typeDefs } from './shop.js';
 
 const DRIVERS = {
   Apollo: { driver: ApolloDriver, allowBatchedHttpRequests: true },
@@ -15,7 +16,10 @@ const DRIVERS = {
 const resolvers = {
   ...scalars,
   DateTime: GraphQLISODateTime,
-  Attempt: { __resolveType: (value) => (value instanceof Receipt ? 'Receipt' : 'Decline') },
+  Attempt: {
+    __resolveType: (value) =>
+      value instanceof Receipt || value instanceof Row ? 'Receipt' : 'Decline',
+  },
 };
 
 /** `route` goes to `shop()`, `graphql` to the driver, and the rest to `startApp()`. */
@@ -26,6 +30,7 @@ export async function startServer({ driver = 'Apollo', style, route, graphql, ..
     return ids.map((id) => rows.find((row) => row.id === id));
   };
   const t = await startApp({
+    typeorm: { entities: [Charge, Invoice] },
     ...config,
     platform: driver === 'Mercurius' ? 'fastify' : 'express',
     providers: [config.provide?.(resolver) ?? resolver, ...(config.providers ?? [])],

@@ -16,6 +16,7 @@ import {
   Subscription,
 } from '@nestjs/graphql';
 import { Exclude } from 'class-transformer';
+import { Decimal } from 'decimal.js';
 import { GraphQLScalarType } from 'graphql';
 import { Idempotent } from 'nestjs-idempotency-keys';
 import { DataSource } from 'typeorm';
@@ -50,6 +51,7 @@ export class Receipt {
   @Field(() => scalars.Money, { nullable: true }) fee;
   @Field(() => String, { nullable: true }) @Exclude() cardNumber;
   @Field(() => Receipt, { nullable: true }) parent;
+  @Field(() => String, { nullable: true }) declare total: Decimal;
 
   @Field(() => String)
   get label() {
@@ -60,6 +62,11 @@ export class Receipt {
 @ObjectType()
 export class Decline {
   @Field(() => String) reason;
+}
+
+/** No decorator makes it known, but the schema-first app's union asks for it. */
+export class Row {
+  id = 1;
 }
 
 const Attempt = createUnionType({ name: 'Attempt', types: () => [Receipt, Decline] });
@@ -80,6 +87,7 @@ export const typeDefs = `
   type Receipt {
     id: Int!, amount: Int!, createdAt: DateTime, serial: Big, fee: Money, cardNumber: String
     parent: Receipt, label: String!, storedAmount: Int, year: Int, className: String
+    total: String, tripled: String
   }
   type Decline { reason: String! }
   union Attempt = Receipt | Decline
@@ -161,6 +169,11 @@ export function shop({ options, decorators = [] } = {}) {
     @ResolveField(() => Int, { nullable: true })
     year(@Parent() receipt) {
       return receipt.createdAt.getUTCFullYear();
+    }
+
+    @ResolveField(() => String, { nullable: true })
+    tripled(@Parent() receipt) {
+      return receipt.total.times(3).toFixed(2);
     }
 
     @ResolveField(() => String, { nullable: true })

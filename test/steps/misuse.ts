@@ -90,10 +90,10 @@ export function misuse(t) {
     expect([await late, hasRun]).toEqual([expect.any(Error), false]);
   });
 
-  test('a result that JSON cannot carry fails its step', async () => {
-    t.script.handler = ({ idempotency }) => idempotency.step('a', () => 1n);
+  test('a result that cannot be stored fails its step', async () => {
+    t.script.handler = ({ idempotency }) => idempotency.step('a', () => /a/);
     expect((await t.post('/run')).status).toBe(500);
-    expect(logs.join()).toMatch(/BigInt|JSON/);
+    expect(logs.join()).toMatch(/step \W+a\W.*RegExp/);
     expect((await t.unfinished())[0].steps[0].finishedAt).toBeUndefined();
   });
 

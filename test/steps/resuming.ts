@@ -41,7 +41,7 @@ export function resuming(t) {
     expect((await t.post('/run', { key: t.key, body: { amount: 100 } })).status).toBe(201);
   });
 
-  test('a result is JSON on the first attempt too, and has no excluded field', async () => {
+  test('a result is the same on every attempt, and has no excluded field', async () => {
     class User {
       name = 'Ann';
       @Exclude() hash = 'secret';
@@ -65,7 +65,7 @@ export function resuming(t) {
     };
     await t.post('/run', { key: t.key });
     await t.post('/run', { key: t.key });
-    const json = [{ at: '1970-01-01T00:00:00.000Z' }, ...results.slice(1, -1), { name: 'Ann' }];
+    const json = [...results.slice(0, -1), { name: 'Ann' }];
     expect(seen).toEqual([json, json]);
   });
 

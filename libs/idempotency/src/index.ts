@@ -1,13 +1,8 @@
 export { IdempotencyModule } from './nest/idempotency.module.js';
 export { Idempotent } from './nest/idempotent.decorator.js';
 export { IdempotencyService } from './nest/idempotency.service.js';
-export type {
-  AsJson,
-  KeyAddress,
-  RunRequest,
-  RunResult,
-  StepOptions,
-} from './nest/idempotency.service.js';
+export type { KeyAddress, RunRequest, RunResult, StepOptions } from './nest/idempotency.service.js';
+export type { Stored } from './core/codec/stored.js';
 export { IdempotencyException } from './core/exception.js';
 export type { IdempotencyErrorCode } from './core/exception.js';
 export type {

@@ -1,9 +1,4 @@
 import { hash } from 'node:crypto';
-import { GraphQLSchemaHost } from '@nestjs/graphql';
-import fc from 'fast-check';
-import { KnownClasses } from '../../../libs/idempotency/src/graphql/known-classes.js';
-import { readResult } from '../../../libs/idempotency/src/graphql/read-result.js';
-import { writeResult } from '../../../libs/idempotency/src/graphql/write-result.js';
 import { codesOf, useServer } from '../server.js';
 
 // Records outlive a release. If one of these has to change, the old form must still be read.
@@ -14,12 +9,13 @@ const FINGERPRINT = hash(
 );
 // From format 3 on, the hash above is hashed again with the host, and with what `vary` lists.
 const WITH_HOST = hash('sha256', `["vary","${FINGERPRINT}",{"host":"127.0.0.1"}]`);
-const BODY =
+const FORMAT_2 =
   '{"value":[0],"nodes":[["object",[["id",7],["amount",5],["createdAt",[1]],["serial",[2]],' +
   '["fee",[3]],["cardNumber"],["parent",[0]],["rest",[4]]],"type:Receipt"],' +
   '["date","86400000"],["bigint","1180591620717411303424"],["scalar","\\"0.29\\"","Money"],' +
   '["list",[null,[5],[6],[7],[8],[9],[10]]],["undefined"],["number","NaN"],["bytes","aGk="],' +
   '["set",[true]],["map",[["a",1]]],["object",[["b","c"]]]]}';
+const BODY = `3\x01${FORMAT_2}`;
 
 export function describeFormat() {
   const t = useServer();
@@ -52,8 +48,11 @@ export function describeFormat() {
     ).toEqual([{ key: KEY, fingerprint: WITH_HOST, status: 200, body: BODY }]);
   });
 
-  test('is replayed as it is pinned here', async () => {
-    await store(BODY);
+  test.each([
+    [2, FORMAT_2],
+    [3, BODY],
+  ])('is replayed from format %d', async (_, body) => {
+    await store(body);
     expect((await charge()).data.charge).toEqual({
       createdAt: '1970-01-02T00:00:00.000Z',
       serial: '1180591620717411303424',
@@ -68,39 +67,5 @@ export function describeFormat() {
     await store(BODY.replace('type:Receipt', 'type:Newer'));
     expect(codesOf(await charge())).toEqual(['idempotency_unavailable']);
     expect(t.script.calls).toBe(0);
-  });
-
-  test('any plain value comes back equal', async () => {
-    const classes = new KnownClasses([]);
-    const info = { fieldName: 'field', returnType: { parseValue() {} } };
-    const values = fc.anything({ withBigInt: true, withDate: true, withMap: true, withSet: true });
-    await fc.assert(
-      fc.asyncProperty(values, async (value) => {
-        const json = JSON.stringify(await writeResult(value, info, classes));
-        expect(readResult(JSON.parse(json), undefined, classes)).toEqual(value);
-      }),
-      { seed: 14, numRuns: 300, examples: [[-0], [JSON.parse('{"__proto__":{"a":1}}')]] },
-    );
-  });
-
-  test('code that reads an excluded property fails, and copying skips it', () => {
-    const stored = { value: [0], nodes: [['object', [['id', 1], ['ownerId']]]] };
-    const result = readResult(stored, t.app.get(GraphQLSchemaHost).schema, new KnownClasses([]));
-    expect(() => result.ownerId).toThrow('"ownerId" is marked @Exclude()');
-    expect({ ...result }).toEqual({ id: 1 });
-  });
-
-  test('a name that two classes share names neither', () => {
-    const [A, B] = [class {}, class {}];
-    const classes = new KnownClasses([
-      ['type:X', A],
-      ['type:X', B],
-      ['entity:B', B],
-    ]);
-    expect([new A(), new B()].map((value) => classes.nameOf(value))).toEqual([
-      undefined,
-      'entity:B',
-    ]);
-    expect(classes.prototypeOf('type:X')).toBeUndefined();
   });
 }

@@ -1,5 +1,7 @@
+import { Decimal } from 'decimal.js';
+import { Invoice } from '../../format/invoice.entity.js';
 import { Charge } from '../../support/charge.entity.js';
-import { Money } from '../shop.js';
+import { Money, Receipt, Row } from '../shop.js';
 
 export function describeResults(t) {
   const charge = (selection) =>
@@ -90,9 +92,9 @@ export function describeResults(t) {
     }
   }
   test.each([
-    [{ parent: new Unknown() }, 'an instance of Unknown at charge.parent'],
-    [{ hidden: [new Money(1)] }, 'an instance of Money at charge.hidden'],
-    [{ amount: () => 5 }, 'a function at charge.amount'],
+    [{ parent: new Unknown() }, 'an instance of Unknown at parent'],
+    [{ hidden: [new Money(1)] }, 'an instance of Money at hidden[0]'],
+    [{ amount: () => 5 }, 'a function at amount'],
   ])('what no replay could have is undone, and named (%#)', async (members, message) => {
     t.script.run = (receipt) => Object.assign(receipt, members);
     expect((await charge('id')).errors[0].message).toContain(message);
@@ -100,13 +102,41 @@ export function describeResults(t) {
   });
 
   test('an unknown class is plain data, except where a union would ask for it', async () => {
-    class Row {
-      id = 1;
-    }
     t.script.run = () => new Row();
     expect(await charge('id')).toEqual({ data: { charge: { id: 1 } } });
     const { errors } = await t.mutate('attempt(amount: 5) { __typename }', { key: 'k' });
-    expect(errors[0].message).toMatch(/Row at attempt.*@ObjectType\(\)/);
+    expect(errors[0].message).toMatch(/"attempt".* Row\. .*@ObjectType\(\)/);
     expect(await t.charges()).toBe(1);
+  });
+
+  test('an unknown class that names its own type can be a member of a union', async () => {
+    class ErrorResult {
+      reason = 'No funds';
+    }
+    class FundsError extends ErrorResult {
+      __typename = 'Decline';
+    }
+    t.script.run = () => new FundsError();
+    const send = () => t.mutate('attempt(amount: 5) { ... on Decline { reason } }', { key: 'k' });
+    const expected = { data: { attempt: { reason: 'No funds' } } };
+    expect([await send(), await send(), t.script.calls]).toEqual([expected, expected, 1]);
+  });
+
+  test("an entity's getter that throws is not called, even as its own property", async () => {
+    t.script.run = () => Invoice.loaded({ id: 1 });
+    const expected = { data: { charge: { id: 1 } } };
+    expect([await charge('id'), await charge('id')]).toEqual([expected, expected]);
+  });
+
+  test.each([
+    ['a column with a transformer', () => Invoice.loaded({ total: new Decimal('0.10') })],
+    ['a property of that class', () => Object.assign(new Receipt(), { total: new Decimal(0.1) })],
+  ])('a decimal typed String reaches its field resolver as a decimal: %s', async (_, result) => {
+    t.script.run = result;
+    const expected = { data: { charge: { total: '0.1', tripled: '0.30' } } };
+    expect([await charge('total tripled'), await charge('total tripled')]).toEqual([
+      expected,
+      expected,
+    ]);
   });
 }

@@ -1,6 +1,5 @@
 import { Injectable } from '@nestjs/common';
 import { InjectRepository } from '@nestjs/typeorm';
-import type { AsJson } from 'nestjs-idempotency-keys';
 import { Repository, type FindOneOptions, type FindOptionsWhere } from 'typeorm';
 import { ApiError } from '../api-error.js';
 import { LedgerService } from '../ledger/ledger.service.js';
@@ -8,8 +7,8 @@ import type { Verdict } from '../processor/processor.types.js';
 import type { CreatePayment } from './create-payment.dto.js';
 import { Payment } from './payment.entity.js';
 
-/** A pending payment as a step returns it: in JSON, and without its excluded field. */
-export type Order = Omit<AsJson<Payment>, 'merchantId'>;
+/** A pending payment as a step returns it: without its excluded field. */
+export type Order = Omit<Payment, 'merchantId'>;
 
 /** Opens no transaction: under `@Idempotent()`, these repositories are already in the request's. */
 @Injectable()

@@ -1,4 +1,5 @@
 import { Activity } from './async.js';
+import { Codec } from './codec/codec.js';
 import { InFlight } from './in-flight.js';
 import { contained } from './log.js';
 import type { IdempotencyModuleOptions } from './options.js';
@@ -10,6 +11,7 @@ import { WaitingRoom } from './waiting-room.js';
 export class Engine {
   readonly waitingRoom = new WaitingRoom();
   readonly activity = new Activity();
+  readonly codec = new Codec();
   readonly inFlight: InFlight;
   readonly vault: Vault;
   private readonly stopper = new AbortController();

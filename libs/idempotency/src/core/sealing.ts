@@ -6,6 +6,7 @@ import {
   type KeyObject,
   randomBytes,
 } from 'node:crypto';
+import { GRAPH_MARK, isGraph } from './codec/format.js';
 import { IdempotencyException } from './exception.js';
 import type { AnswerHeaders, NewRecord, RecordId } from './store.js';
 
@@ -46,7 +47,7 @@ export class Vault {
     const { status, headers, body } = record.answer;
     const head = Buffer.from(`${JSON.stringify(headers)}\n`);
     const clear = Buffer.concat([record.fingerprint, head, body]);
-    const sealed = this.sealBytes(id, `answer ${status}`, clear);
+    const sealed = this.encrypt(id, `answer ${status}`, clear);
     return { fingerprint: SEALED_FINGERPRINT, answer: { status, headers: {}, body: sealed } };
   }
 
@@ -62,20 +63,28 @@ export class Vault {
     };
   }
 
-  /** `bytes` is JSON text, possibly empty, or a fingerprint. It opens only for the same purpose. */
+  /** `bytes` come from the codec, or are a fingerprint. It opens only for the same purpose. */
   sealBytes(id: RecordId, purpose: string, bytes: Buffer): Buffer {
     if (this.keys.length === 0) return bytes;
-    const [{ label, secret }] = this.keys;
-    const nonce = randomBytes(NONCE_BYTES);
-    const cipher = createCipheriv(CIPHER, secret, nonce).setAAD(binding(id, purpose));
-    return Buffer.concat([label, nonce, cipher.update(bytes), cipher.final(), cipher.getAuthTag()]);
+    const sealed = this.encrypt(id, purpose, bytes);
+    // The mark stays in sight, so that format 2 refuses the operation before its handler runs.
+    const isMarked = isGraph(bytes) && bytes.length !== FINGERPRINT_BYTES;
+    return isMarked ? Buffer.concat([GRAPH_MARK, sealed]) : sealed;
   }
 
   openBytes(id: RecordId, purpose: string, bytes: Buffer): Buffer {
     // JSON text holds neither byte of MARK, so damage to one of them cannot pass for clear text.
-    const isMarked = bytes[0] === MARK[0] || bytes[1] === MARK[1];
+    const rest = isGraph(bytes) ? bytes.subarray(GRAPH_MARK.length) : bytes;
+    const isMarked = rest[0] === MARK[0] || rest[1] === MARK[1];
     const isSealed = isMarked && bytes.length !== FINGERPRINT_BYTES;
-    return isSealed ? this.decrypt(id, purpose, bytes) : bytes;
+    return isSealed ? this.decrypt(id, purpose, rest) : bytes;
+  }
+
+  private encrypt(id: RecordId, purpose: string, bytes: Buffer): Buffer {
+    const [{ label, secret }] = this.keys;
+    const nonce = randomBytes(NONCE_BYTES);
+    const cipher = createCipheriv(CIPHER, secret, nonce).setAAD(binding(id, purpose));
+    return Buffer.concat([label, nonce, cipher.update(bytes), cipher.final(), cipher.getAuthTag()]);
   }
 
   private decrypt(id: RecordId, purpose: string, sealed: Buffer): Buffer {

@@ -2,13 +2,12 @@ import { randomUUID } from 'node:crypto';
 import { IdempotencyException, messageOf, misuse, tooLarge } from './exception.js';
 import type { Execution, StepRunner, StepWork } from './execution.js';
 import { isScopeName, MAX_ID_LENGTH, stepKey } from './identity.js';
-import { fromJson, toJson } from './json.js';
 import { assertSameRequest, type Comparison } from './key-reuse.js';
 import type { NewRecord, Operation, RecordId, StepLog } from './store.js';
 
 interface Step {
   name: string;
-  /** JSON. Absent until the step has finished. */
+  /** From the codec. Absent until the step has finished. */
   result?: Buffer;
   wasTried?: boolean;
 }
@@ -41,7 +40,7 @@ export class Steps implements StepRunner {
   ) {
     this.operation = log.begun;
     if (!log.begun) return;
-    const { vault } = execution.engine;
+    const { vault, codec } = execution.engine;
     const { operationId, steps } = log.begun;
     const stored = vault.openBytes(id, 'fingerprint', log.begun.fingerprint);
     assertSameRequest(request, stored, steps.at(0)?.startedAt);
@@ -51,6 +50,7 @@ export class Steps implements StepRunner {
       wasTried: true,
       result: result && vault.openBytes(id, resultPurpose(operationId, position), result),
     }));
+    for (const { result } of this.begun) if (result) codec.decode(result);
     execution.takeKey('step');
   }
 
@@ -91,7 +91,7 @@ export class Steps implements StepRunner {
         const chosen = isFirstTry ? work : (recover ?? work);
         step.result = await this.perform(position, name, () => chosen(context));
       }
-      return fromJson(step.result);
+      return execution.engine.codec.decode(step.result);
     } catch (error) {
       this.thrower = name;
       if (mayHaveCalled) this.unknownStep = { name, key, isFirstTry };
@@ -164,7 +164,8 @@ export class Steps implements StepRunner {
     const perform = async (): Promise<Buffer> => {
       // Nobody would save the outcome of a call that began after the request's end.
       if (this.execution.phase !== 'running') throw cannotBegin(name, HAS_ENDED);
-      const json = await toJson(await work()).catch((error: unknown) => {
+      const what = `the result of the step "${name}"`;
+      const json = await engine.codec.encode(await work(), what).catch((error: unknown) => {
         throw this.execution.refuse(misuse(messageOf(error), error));
       });
       if (json.length > limits.maxResponseBytes)

@@ -1,7 +1,6 @@
+import type { Engine } from './engine.js';
 import { messageOf } from './exception.js';
 import { ownerOf, stepKey } from './identity.js';
-import { fromJson } from './json.js';
-import type { Vault } from './sealing.js';
 import { resultPurpose } from './steps.js';
 import type { StoredOperation } from './store.js';
 
@@ -41,7 +40,10 @@ export interface UnfinishedQuery {
   after?: UnfinishedOperation;
 }
 
-export function describeOperation(operation: StoredOperation, vault: Vault): UnfinishedOperation {
+export function describeOperation(
+  operation: StoredOperation,
+  { vault, codec }: Engine,
+): UnfinishedOperation {
   const { id, operationId, route, expiresAt } = operation;
   let results: unknown[] = [];
   let unreadable: string | undefined;
@@ -49,7 +51,7 @@ export function describeOperation(operation: StoredOperation, vault: Vault): Unf
     vault.openBytes(id, 'fingerprint', operation.fingerprint);
     results = operation.steps.map(
       ({ result }, position) =>
-        result && fromJson(vault.openBytes(id, resultPurpose(operationId, position), result)),
+        result && codec.decode(vault.openBytes(id, resultPurpose(operationId, position), result)),
     );
   } catch (error) {
     unreadable = messageOf(error);

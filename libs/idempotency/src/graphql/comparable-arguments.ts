@@ -1,6 +1,7 @@
 import type { GraphQLInputObjectType, GraphQLResolveInfo, GraphQLType } from 'graphql';
+import { classPrototypes, hasPrivateMembers } from '../core/codec/prototypes.js';
 import { unreadable } from '../core/fingerprint.js';
-import { classPrototypes, hasPrivateMembers, isScalar, namedType } from './shapes.js';
+import { isScalar, namedType } from './shapes.js';
 
 type Fields = readonly { name: string; type: GraphQLType }[];
 

@@ -4,16 +4,13 @@ import { ignore } from '../core/async.js';
 import type { Engine } from '../core/engine.js';
 import { IdempotencyException } from '../core/exception.js';
 import { Execution } from '../core/execution.js';
-import { fromJson } from '../core/json.js';
 import { runOnce } from '../core/run-once.js';
 import { asAttempt } from '../transport/handler-watch.js';
 import { identifyCall } from './call-identity.js';
-import type { KnownClasses } from './known-classes.js';
 import { type Call, callOf, isInBatch, type Mutation } from './mutation.js';
-import { readResult } from './read-result.js';
 import { MutationRefusal } from './refusal.js';
-import type { StoredResult } from './result-format.js';
-import { writeResult } from './write-result.js';
+import { ResultShape } from './result-shape.js';
+import { namedType } from './shapes.js';
 
 /** The latest mutation of each batched request. */
 const latestOfBatch = new WeakMap<object, Promise<unknown>>();
@@ -26,7 +23,6 @@ export class ProtectedMutation {
   constructor(
     private readonly engine: Engine,
     private readonly mutation: Mutation,
-    private readonly classes: Promise<KnownClasses>,
     private readonly context: ExecutionContext,
   ) {
     this.call = callOf(context);
@@ -51,7 +47,8 @@ export class ProtectedMutation {
 
   private async resolve(next: CallHandler): Promise<unknown> {
     const { mutation, call, context } = this;
-    const classes = await this.classes;
+    const { codec } = this.engine;
+    const shape = new ResultShape(codec, call.info, context.getArgByIndex(2));
     try {
       const { body } = await runOnce(this.engine, {
         origin: { source: 'graphql', operation: mutation.label, context },
@@ -59,11 +56,13 @@ export class ProtectedMutation {
         identify: () => identifyCall(mutation, call, context),
         work: async (execution) => {
           const result = await this.resultOf(execution, next);
-          return Buffer.from(JSON.stringify(await writeResult(result, call.info, classes)));
+          const { fieldName, returnType } = call.info;
+          const what = `the result of the mutation "${fieldName}"`;
+          return codec.encode(result, what, shape.of(namedType(returnType)));
         },
       });
       // The first call reads what was stored too, so it cannot differ from a replay.
-      return readResult(fromJson(body) as StoredResult, call.info.schema, classes);
+      return codec.decode(body, shape);
     } catch (error) {
       const { docsUrl } = this.engine.options;
       throw error instanceof IdempotencyException ? new MutationRefusal(error, docsUrl) : error;

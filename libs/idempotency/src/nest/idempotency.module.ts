@@ -17,6 +17,7 @@ import {
 } from '../core/options.js';
 import { IdempotencyPruner } from './idempotency.pruner.js';
 import { IdempotencyService } from './idempotency.service.js';
+import { classFinder } from './find-classes.js';
 import { findDataSource } from './find-data-source.js';
 import { ProtectedHandlers } from './protected-handlers.js';
 import { validModuleOptions } from './validate-options.js';
@@ -28,12 +29,14 @@ function createEngine(options: IdempotencyModuleOptions, modules: ModulesContain
     throw new Error('Import IdempotencyModule.forRoot() once, in the root module: it is global.');
   }
   const { store, dataSource } = options;
-  return new Engine(async () => {
+  const engine: Engine = new Engine(async () => {
+    await engine.codec.open(await classFinder(modules, dataSource));
     await store?.open?.();
     const providers = [...modules.values()].flatMap((module) => [...module.providers.values()]);
     const instances = providers.map(({ instance }): unknown => instance);
     return store ?? openStore(findDataSource(modules, dataSource), instances);
   }, options);
+  return engine;
 }
 
 function optionsProviders(options: IdempotencyModuleAsyncOptions): Provider[] {

@@ -1,11 +1,11 @@
 import { isDeepStrictEqual } from 'node:util';
 import { Inject, Injectable } from '@nestjs/common';
+import type { Stored } from '../core/codec/stored.js';
 import { Engine } from '../core/engine.js';
 import { messageOf, misuse } from '../core/exception.js';
 import { Execution, type StepRunner, type StepWork } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
 import { type ClientId, clientScope, consumerScope, type Key, keyText } from '../core/identity.js';
-import { fromJson, toJson } from '../core/json.js';
 import { logger } from '../core/log.js';
 import { runOnce } from '../core/run-once.js';
 import type { FoundKey, RecordId } from '../core/store.js';
@@ -30,15 +30,8 @@ export type KeyAddress = { key: Key } & (
 
 export type RunRequest = KeyAddress & LimitOptions & { payload?: unknown };
 
-/** What is left of `T` after a round trip through JSON. */
-export type AsJson<T> = T extends { toJSON(): infer Json }
-  ? Json
-  : T extends object
-    ? { [K in keyof T]: AsJson<T[K]> }
-    : T;
-
 export interface RunResult<T> {
-  result: AsJson<T>;
+  result: Stored<T>;
   replayed: boolean;
 }
 
@@ -97,7 +90,7 @@ export class IdempotencyService {
 
   /**
    * Runs `work` once for the key, and commits its writes with its result. A failure is rolled back
-   * and not stored. The result goes through JSON on the first call too, so every call gets the same.
+   * and not stored. The result is the stored copy on the first call too, so every call gets the same.
    */
   async run<T>(request: RunRequest, work: () => T | Promise<T>): Promise<RunResult<T>> {
     const { clientId, consumer, key, payload, ...overrides } = request;
@@ -113,20 +106,23 @@ export class IdempotencyService {
         assertNotRunning(id, execution.outer);
         return { id, fingerprint: fingerprintOf('run', payload) };
       },
-      work: async (execution) => toJson(await execution.attempt(() => execution.asHandler(work))),
+      work: async (execution) => {
+        const result = await execution.attempt(() => execution.asHandler(work));
+        return this.engine.codec.encode(result, 'the result of run()');
+      },
     });
-    return { result: fromJson(body) as AsJson<T>, replayed };
+    return { result: this.engine.codec.decode(body) as Stored<T>, replayed };
   }
 
   /**
    * Commits `work`'s writes together with its result. On a retry, a step that has finished returns
    * that result without running. Send the `key` that `work` is given to the system that it calls.
    */
-  async step<T>(name: string, work: StepWork<T>, options: StepOptions<T> = {}): Promise<AsJson<T>> {
+  async step<T>(name: string, work: StepWork<T>, options: StepOptions<T> = {}): Promise<Stored<T>> {
     const execution = Execution.current(this.engine);
     if (!execution) throw needsKey('step()');
     const steps = stepsOf(execution, work, options);
-    return (await steps.run(name, work, options.recover)) as AsJson<T>;
+    return (await steps.run(name, work, options.recover)) as Stored<T>;
   }
 
   /** A key to send downstream: the same on every retry, different for each client, key and name. */
@@ -163,7 +159,7 @@ export class IdempotencyService {
     const after = given.after && { ...recordId(given.after), startedAt: given.after.startedAt };
     const page = { olderThanMs: 0, limit: 100, ...given, after };
     const operations = (await (await this.engine.store()).unfinished?.(page)) ?? [];
-    return operations.map((operation) => describeOperation(operation, this.engine.vault));
+    return operations.map((operation) => describeOperation(operation, this.engine));
   }
 
   /** Lets the key run again. Resolves to false if there was nothing to forget. */

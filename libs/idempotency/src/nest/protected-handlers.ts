@@ -9,10 +9,8 @@ import {
 import { ApplicationConfig, HttpAdapterHost, ModulesContainer } from '@nestjs/core';
 import type { Observable } from 'rxjs';
 import { Engine } from '../core/engine.js';
-import { KnownClasses } from '../graphql/known-classes.js';
 import { describeMutation } from '../graphql/mutation.js';
 import { ProtectedMutation } from '../graphql/protected-mutation.js';
-import { findEntities } from './find-entities.js';
 import { holdFastifyAnswers } from '../http/response/fastify-buffer.js';
 import { ProtectedRequest } from '../http/protected-request.js';
 import { describeRoute, isSafeMethod } from '../http/route.js';
@@ -47,8 +45,6 @@ const lastInterceptor: NestInterceptor = {
 @Injectable()
 export class ProtectedHandlers implements Protector, OnModuleInit {
   private readonly byController = new Map<object, Map<string | undefined, Protect>>();
-  /** Found at the first mutation, when the schema and the data sources are complete. */
-  private classes?: Promise<KnownClasses>;
 
   constructor(
     @Inject(MODULE_OPTIONS) options: IdempotencyModuleOptions,
@@ -64,10 +60,7 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
       if (handler.isMessageHandler) continue;
       if (handler.isMutation) {
         const mutation = describeMutation(handler, options);
-        this.register(handler, (context) => {
-          this.classes ??= KnownClasses.of(findEntities(modules, options.dataSource));
-          return new ProtectedMutation(engine, mutation, this.classes, context);
-        });
+        this.register(handler, (context) => new ProtectedMutation(engine, mutation, context));
         continue;
       }
       const route = describeRoute(handler, options);
