@@ -139,6 +139,24 @@ test('a claim that is sent again, because its reply was lost, still belongs to i
   expect(await answer).toMatchObject({ status: 201, replayed: false });
 });
 
+test('an answer that is sent again, because its reply was lost, still counts as stored', async () => {
+  const t = await start();
+  await t.post('/run');
+  const [held, callback] = [gate(), gate()];
+  t.script.handler = async ({ idempotency }) => {
+    idempotency.afterCommit(() => void callback.pass());
+    await held.pass();
+  };
+  const answer = t.try();
+  await held.reached;
+  t.client.stream.pause();
+  held.open();
+  await until(async () => (await admin.get(`idempotency:alice:${key}`)).startsWith('record'));
+  t.client.stream.destroy();
+  expect(await answer).toMatchObject({ status: 201, replayed: false });
+  await callback.reached;
+});
+
 test('finished keys survive a crash of Redis, with the append-only file', async () => {
   const t = await start();
   const first = await t.try();

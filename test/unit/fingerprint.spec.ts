@@ -1,4 +1,6 @@
-import { isDeepStrictEqual } from 'node:util';
+import { execFile } from 'node:child_process';
+import { hash as sha } from 'node:crypto';
+import { isDeepStrictEqual, promisify } from 'node:util';
 import fc from 'fast-check';
 import { fingerprintOf } from '../../libs/idempotency/src/core/fingerprint.js';
 
@@ -61,6 +63,34 @@ test('values match exactly when they are equal', () => {
   );
 });
 
+test('the hash is that of JSON with sorted members, at any size', () => {
+  const sorted = (value) => {
+    if (typeof value !== 'object' || value === null) return JSON.stringify(value);
+    if (Array.isArray(value)) return `[${value.map(sorted)}]`;
+    const names = Object.keys(value).sort();
+    return `{${names.map((name) => `${JSON.stringify(name)}:${sorted(value[name])}`)}}`;
+  };
+  const text = fc.string({ unit: fc.constantFrom(...'a"\\\n\x7fé😀\u2028', '\ud800', '\udc00') });
+  const row = fc.dictionary(fc.constantFrom('b', 'a', '10', '9'), fc.oneof(text, fc.jsonValue()));
+  fc.assert(
+    fc.property(fc.array(row), fc.constantFrom(1, 200), (rows, copies) => {
+      const value = Array(copies).fill(rows);
+      return hash(value) === sha('sha256', sorted([value]));
+    }),
+    { numRuns: 100 },
+  );
+});
+
+test('a 9 MB array of numbers is hashed in a small heap', async () => {
+  const program = `
+    const { fingerprintOf } = require('./dist/cjs/core/fingerprint.js');
+    const text = '[' + '1,'.repeat(4_500_000) + '1]';
+    console.log(fingerprintOf(JSON.parse(text)).toString('hex'));`;
+  const flags = ['--max-old-space-size=128', '--input-type=commonjs', '-e', program];
+  const { stdout } = await promisify(execFile)(process.execPath, flags);
+  expect(stdout.trim()).toBe(sha('sha256', `[[${'1,'.repeat(4_500_000)}1]]`));
+});
+
 test('what JSON would blur stays apart', () => {
   const values = [
     undefined,
@@ -71,6 +101,8 @@ test('what JSON would blur stays apart', () => {
     1n,
     '1',
     Buffer.from('1'),
+    new ArrayBuffer(1),
+    new ArrayBuffer(2),
     [49],
     {},
     [],

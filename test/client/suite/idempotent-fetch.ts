@@ -3,6 +3,7 @@ import { ConflictException, HttpException, UseInterceptors } from '@nestjs/commo
 import { NoFilesInterceptor } from '@nestjs/platform-express';
 import { contentKey, idempotentFetch, UnsettledError } from 'nestjs-idempotency-keys/client';
 import { MemoryStore } from 'nestjs-idempotency-keys/testing';
+import nodeFetch from 'node-fetch';
 import { closeApps, oneApp, useApp } from '../../support/suite.js';
 import { gate, until } from '../../support/waiting.js';
 import { answerWith, FAULTS, useLossyProxy } from '../lossy-proxy.js';
@@ -41,6 +42,15 @@ export function idempotentFetchTests() {
       expect(response.url).toBe(`${proxy.url}/run`);
       expect(await response.json()).toMatchObject({ amount: 5 });
       expect(await t.charges()).toBe(1);
+    });
+
+    test.each([200_000, 0])('through node-fetch, with an answer of %i bytes', async (length) => {
+      t.script.handler = ({ body }) => String(body.amount).repeat(length);
+      proxy.faults.push(FAULTS.lose);
+      const response = await post({ fetch: nodeFetch, attempts: 2, timeoutMs: 10_000 });
+      expect([response.status, response.url]).toEqual([201, `${proxy.url}/run`]);
+      expect(response.headers.get('idempotent-replayed')).toBe('true');
+      expect(await response.text()).toBe('5'.repeat(length));
     });
 
     test.each([408, 425, 429, 503])('after a %i, which is not stored', async (status) => {

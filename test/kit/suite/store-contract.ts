@@ -2,8 +2,15 @@ import { MemoryStore, storeContract } from 'nestjs-idempotency-keys/testing';
 
 export function storeContractTests() {
   describe('the memory store', () => {
-    const checks = storeContract({ store: () => new MemoryStore(), rollsBack: false });
+    const store = new MemoryStore();
+    const checks = storeContract({ store: () => store, rollsBack: false });
     for (const { name, run } of checks) test(name, run);
+  });
+
+  test('the contract fails a store whose instances share nothing', async () => {
+    const checks = storeContract({ store: () => new MemoryStore(), rollsBack: false });
+    const { run } = checks.find(({ name }) => /another instance/.test(name));
+    await expect(run()).rejects.toThrow('instances should share');
   });
 
   const withClaim = (change) => async (request, claim) => {

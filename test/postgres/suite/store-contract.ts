@@ -7,15 +7,21 @@ export function storeContractTests() {
   describe.each(['READ COMMITTED', 'SERIALIZABLE'])(
     'the Postgres store at %s',
     (isolationLevel) => {
-      let dataSource, store;
+      let dataSource, stores;
+      let made = 0;
       beforeAll(async () => {
         const { url } = await createDatabase();
         dataSource = await new DataSource({ type: 'postgres', url, isolationLevel }).initialize();
-        store = await openStore(dataSource, []);
+        stores = [await openStore(dataSource, []), await openStore(dataSource, [])];
       });
-      afterAll(() => store.close().then(() => dataSource.destroy()));
+      afterAll(() =>
+        Promise.all(stores.map((store) => store.close())).then(() => dataSource.destroy()),
+      );
 
-      for (const { name, run } of storeContract({ store: () => store, rollsBack: true })) {
+      for (const { name, run } of storeContract({
+        store: () => stores[made++ % 2],
+        rollsBack: true,
+      })) {
         test(name, run);
       }
     },

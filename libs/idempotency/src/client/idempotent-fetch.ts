@@ -31,9 +31,8 @@ export async function idempotentFetch(
   for (let attempt = 1; ; attempt++) {
     const last = await limited<Try>(limits.timeoutMs, signal, async (signal) => {
       const arriving = await send(input, { ...init, headers, body, signal });
-      // Read to its end here, an answer that is cut off counts as lost. The caller gets the copy.
-      const response = arriving.clone();
-      return { response, verdict: verdictOn(response, await arriving.arrayBuffer(), attempt > 1) };
+      const [response, bytes] = await received(arriving);
+      return { response, verdict: verdictOn(response, bytes, attempt > 1) };
     }).catch((cause: unknown): Try => ({ verdict: 'retry', cause }));
 
     const giveUp = (reason: UnsettledReason, cause = last.cause): never => {
@@ -48,6 +47,19 @@ export async function idempotentFetch(
     const delayMs = Math.min(askedMs + backoffMs(attempt, limits), limits.maxDelayMs);
     await pause(delayMs, signal).catch((cause: unknown) => giveUp('aborted', cause));
   }
+}
+
+/** Reads an answer to its end, so that one that is cut off counts as lost. The caller gets a copy. */
+async function received(arriving: Response): Promise<[copy: Response, bytes: ArrayBuffer]> {
+  if (!arriving.body || 'getReader' in arriving.body) {
+    return [arriving.clone(), await arriving.arrayBuffer()];
+  }
+  // node-fetch has Node's streams, which stall while a clone of them is unread.
+  const bytes = await arriving.arrayBuffer();
+  const copy = new Response(bytes.byteLength > 0 ? bytes : null, arriving);
+  const { url, redirected } = arriving;
+  Object.defineProperties(copy, { url: { value: url }, redirected: { value: redirected } });
+  return [copy, bytes];
 }
 
 /** Reads the body once: a stream cannot be read twice, and a form gets a new boundary each time. */

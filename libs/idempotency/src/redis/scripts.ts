@@ -57,7 +57,11 @@ const BODIES: Record<keyof Scripts, string> = {
     overwrite(claim(ARGV[1], ARGV[2]), ARGV[3])
     return 1`,
   finish: `
-    if holder() ~= ARGV[1] then return 0 end
+    if holder() ~= ARGV[1] then
+      -- Sent again, the command finds the record that it has stored.
+      local stored = string.match(redis.call('GET', KEYS[1]) or '', '^record %d+ (.*)')
+      return stored == ARGV[3] and 1 or 0
+    end
     overwrite(string.format('record %.0f ', now) .. ARGV[3], ARGV[2])
     return 1`,
   release: `

@@ -5,7 +5,7 @@ import type { IdempotencyStore } from '../core/store.js';
 import { newRecord, StoreProbe } from './store-probe.js';
 
 export interface StoreUnderTest {
-  /** Called for each check. Checks use keys of their own, so they can share a store. */
+  /** Makes the store as one instance of an app would. All that it makes must share their keys. */
   store: () => IdempotencyStore | Promise<IdempotencyStore>;
   /** Whether ending a claim without a commit undoes the work's effects, as a transaction does. */
   rollsBack: boolean;
@@ -22,7 +22,7 @@ export function storeContract({ store, rollsBack }: StoreUnderTest): StoreCheck[
   return Object.entries(RULES).map(([name, check]) => ({
     name,
     async run() {
-      const probe = new StoreProbe(await store());
+      const probe = new StoreProbe(await store(), store);
       try {
         await check(probe, rollsBack);
       } finally {
@@ -55,6 +55,15 @@ const RULES: Record<string, (probe: StoreProbe, rollsBack: boolean) => Promise<v
   async 'of many claims at once, one wins and the rest are told so without waiting'(probe) {
     const states = (await times(20, () => probe.try())).map(({ state }) => state);
     assert.deepEqual(states.sort(), ['claimed', ...Array<string>(19).fill('in_flight')]);
+  },
+
+  async 'another instance sees the claim, and then the record'(probe) {
+    const other = await probe.onAnotherInstance();
+    const claim = await probe.claim();
+    assert.equal((await other.try()).state, 'in_flight', 'instances should share their claims');
+    await other.assertReplays(await probe.commit(claim));
+    assert.equal(await other.store.forget(probe.id), true);
+    await probe.claimSoon();
   },
 
   async 'a refused duplicate disturbs neither the claim nor the record'(probe) {

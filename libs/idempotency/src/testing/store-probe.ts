@@ -12,7 +12,7 @@ import type {
 } from '../core/store.js';
 
 const LONG_MS = 60_000;
-const PATIENCE_MS = 20_000;
+const TIMEOUT_MS = 20_000;
 
 export function newRecord(body: Buffer = randomBytes(16), status = 201): NewRecord {
   const headers = { 'content-type': 'application/json', link: ['</a>', '</b; é>'] };
@@ -33,13 +33,19 @@ function essentials({ fingerprint, answer: { status, headers, body } }: NewRecor
 
 /** The moves that the contract's checks are made of, on a key that no other check uses. */
 export class StoreProbe {
-  readonly id: RecordId = { clientId: `contract-${randomUUID()}`, key: 'key' };
-  private readonly open = new Set<Claim>();
+  constructor(
+    readonly store: IdempotencyStore,
+    private readonly makeStore: () => IdempotencyStore | Promise<IdempotencyStore>,
+    readonly id: RecordId = { clientId: `contract-${randomUUID()}`, key: 'key' },
+    private readonly open = new Set<Claim>(),
+  ) {}
 
-  constructor(readonly store: IdempotencyStore) {}
+  async onAnotherInstance(): Promise<StoreProbe> {
+    return new StoreProbe(await this.makeStore(), this.makeStore, this.id, this.open);
+  }
 
   async try(terms: Partial<ClaimRequest> = {}): Promise<ClaimResult> {
-    const usual = { id: this.id, ttlMs: LONG_MS, timeoutMs: LONG_MS, patienceMs: PATIENCE_MS };
+    const usual = { id: this.id, ttlMs: LONG_MS, timeoutMs: LONG_MS, patienceMs: TIMEOUT_MS };
     const result = await this.store.claim({ ...usual, ...terms });
     if (result.state === 'claimed') this.open.add(result.claim);
     return result;
@@ -53,7 +59,7 @@ export class StoreProbe {
 
   /** A refused attempt may hold a lock for a moment after it has answered. */
   async claimSoon(): Promise<Claim> {
-    const deadline = Date.now() + PATIENCE_MS;
+    const deadline = Date.now() + TIMEOUT_MS;
     while (Date.now() < deadline) {
       const result = await this.try();
       if (result.state === 'claimed') return result.claim;
