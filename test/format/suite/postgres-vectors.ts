@@ -1,5 +1,5 @@
 // Two releases running side by side must agree on everything here. The vectors were computed apart
-// from the library, from docs/architecture.md. Changing one breaks what users have stored.
+// from the library, from docs/stored-format.md. Changing one breaks what users have stored.
 import { UseInterceptors } from '@nestjs/common';
 import { AnyFilesInterceptor } from '@nestjs/platform-express';
 import { PRUNE_LOCK, SCHEMA_LOCK } from '../../../libs/idempotency/src/postgres/tables/lock-id.js';
