@@ -1,6 +1,7 @@
 // One app for the release and for this checkout. It is copied into the release's folder, so it
 // imports only packages, and uses only what the release has. Its handlers' names are in stored keys.
 import 'reflect-metadata';
+import { inspect } from 'node:util';
 import {
   Body,
   Controller,
@@ -20,6 +21,7 @@ import { NestFactory } from '@nestjs/core';
 import { EventPattern, MessagePattern, Payload, Transport } from '@nestjs/microservices';
 import { AnyFilesInterceptor } from '@nestjs/platform-express';
 import { TypeOrmModule } from '@nestjs/typeorm';
+import { Exclude, Transform } from 'class-transformer';
 import { IdempotencyModule, IdempotencyService, Idempotent } from 'nestjs-idempotency-keys';
 import { RedisStore } from 'nestjs-idempotency-keys/redis';
 import { of } from 'rxjs';
@@ -30,6 +32,16 @@ const { databaseUrl, redisUrl, options, messagePort } = JSON.parse(process.argv[
 const held = [];
 let runs = 0;
 const hold = () => new Promise((resume) => held.push(resume));
+
+class Card {
+  @Transform(({ value }) => value.slice(-4)) number = '4242424242424242';
+  @Exclude() code = '737';
+}
+
+const RESULTS = {
+  plain: { id: 7, note: 'é' },
+  typed: { at: new Date(0), bytes: Buffer.from('a'), card: new Card() },
+};
 
 @Controller()
 class Requests {
@@ -90,6 +102,28 @@ class Requests {
       ...{ when: new Date(0), big: 1n, bytes: Buffer.from('a'), set: new Set([1]) },
     };
     return this.idempotency.run({ ...request, payload }, () => (runs++, result));
+  }
+
+  /** Answers with what its first step gave back. `x-fail` stops it in its second. */
+  @Post('steps')
+  @Idempotent()
+  async steps(@Body() { result }, @Headers('x-fail') fails) {
+    runs++;
+    // A release that failed only here, on a result that it cannot read, would store a decline.
+    const first = await this.idempotency
+      .step('order', () => RESULTS[result])
+      .catch(() => Promise.reject(new HttpException('Declined', 402)));
+    const key = await this.idempotency.step('charge', ({ key }) =>
+      fails ? Promise.reject(new Error('No answer')) : key,
+    );
+    return { first: inspect(first, { breakLength: Infinity }), key };
+  }
+
+  @Post('result')
+  async result(@Body() { key, result }) {
+    const work = () => (runs++, RESULTS[result]);
+    const done = await this.idempotency.run({ consumer: 'ledger', key }, work);
+    return { first: inspect(done.result, { breakLength: Infinity }) };
   }
 
   @Post('state')

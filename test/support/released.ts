@@ -7,8 +7,8 @@ import { freePort } from '../../libs/local-postgres/src/index.js';
 import { startAppProcess } from './app-process.js';
 import { send } from './http-client.js';
 
-/** The last release. What it stored is format 1. */
-export const RELEASE = '8862bdcb148212fe35fa3c35874ae672154baf98';
+/** The last release. What it stored is format 2. */
+export const RELEASE = '2d9ee50365d37c1cf17179e2cbd90e4a3d95d001';
 
 const FOLDER = resolve('build/released', RELEASE);
 const APP = 'build/test/support/released.app.js';

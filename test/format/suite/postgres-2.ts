@@ -1,12 +1,7 @@
 // Format 2 is format 1 with unfinished operations. A change here strands those that users have stored.
 import { readFileSync } from 'node:fs';
-import { ClientTCP, Transport } from '@nestjs/microservices';
-import { lastValueFrom } from 'rxjs';
-import { freePort } from '../../../libs/local-postgres/src/index.js';
-import { SAME_HOST, startReleased } from '../../support/released.js';
-import { closeConsumers, consumer, startConsumers } from '../../support/scripted.consumer.js';
+import { SAME_HOST } from '../../support/released.js';
 import { useApp } from '../../support/suite.js';
-import { gate, until } from '../../support/waiting.js';
 
 const fixture = JSON.parse(readFileSync('test/format/format-2.json', 'utf8'));
 
@@ -79,79 +74,5 @@ export function format2Tests() {
     expect((await t.post('/run', { ...REQUEST, body: { amount: 5000 } })).status).toBe(422);
     t.script.handler = checkout(noAnswer, { recover: ({ key }) => key });
     expect((await t.post('/run', REQUEST)).json).toEqual([{ id: 7, note: 'é' }, CHARGE_KEY]);
-  });
-
-  describe('the release, which knows no steps,', () => {
-    let released;
-    beforeAll(async () => {
-      released = await startReleased({
-        database: t.database,
-        options: { waitMs: 0, prune: '* * * * * *' },
-      });
-    });
-    afterAll(() => released?.stop());
-    afterEach(async () => expect((await released.state()).runs).toBe(0));
-
-    test('asks for a retry of a request until the operation has finished, and then replays it', async () => {
-      const held = gate();
-      await load();
-      const refused = await released.post('/run', REQUEST);
-      expect([refused.status, refused.headers['retry-after'], refused.json.code]).toEqual([
-        503,
-        '1',
-        'idempotency_unavailable',
-      ]);
-      t.script.handler = checkout(held.pass);
-      const resumed = t.post('/run', REQUEST);
-      await held.reached;
-      expect((await released.post('/run', REQUEST)).status).toBe(503);
-      held.open();
-      const { text } = await resumed;
-      expect(await released.post('/run', REQUEST)).toMatchObject({ status: 201, text });
-    });
-
-    test('refuses a run()', async () => {
-      const address = { consumer: 'ledger', key: 'k' };
-      await expect(t.idempotency.run(address, () => checkout(noAnswer)(t))).rejects.toThrow(
-        'No answer',
-      );
-      const { status, json } = await released.post('/call', { body: address });
-      expect([status, json.code]).toEqual([422, 'idempotency_key_reused']);
-    });
-
-    test('does not take a message for one that has been handled', async () => {
-      const key = (context) => context.switchToRpc().getData().id;
-      const messages = consumer({
-        name: 'Messages',
-        pattern: 'ask',
-        replies: true,
-        options: { key, consumer: 'Messages.ask' },
-        handler: checkout(noAnswer),
-      });
-      const options = { host: '127.0.0.1', port: await freePort() };
-      await startConsumers({ transport: Transport.TCP, options }, [messages], {
-        database: t.database,
-      });
-      const ask = async (port) => {
-        const client = new ClientTCP({ ...options, port });
-        return lastValueFrom(client.send('ask', { id: 'm1', replies: [1] }))
-          .catch((error) => error)
-          .finally(() => client.close());
-      };
-      await ask(options.port).finally(closeConsumers);
-      expect(await ask(released.messagePort)).toMatchObject({ code: 'idempotency_key_reused' });
-      expect(await t.idempotency.unfinished()).toMatchObject([
-        { consumer: 'Messages.ask', key: 'm1' },
-      ]);
-    });
-
-    test('prunes around the operation', async () => {
-      await load();
-      await t.sql(
-        `INSERT INTO idempotency_keys VALUES ('alice', 'old', '', 200, '{}', '', now(), now())`,
-      );
-      await until(async () => (await t.count(`idempotency_keys WHERE key = 'old'`)) === 0);
-      expect(await t.idempotency.unfinished()).toHaveLength(1);
-    });
   });
 }

@@ -18,7 +18,5 @@ export function sealedTests() {
         `INSERT INTO idempotency_keys VALUES ($1, $2, 'sealed', $3, '{}', $4, now(), now() + '1 day')`,
         [clientId, key, status, body],
       ),
-    // The release can read every row that the table allows, so it sees only a different request.
-    refusal: 422,
   });
 }

@@ -11,6 +11,5 @@ export function sealedTests() {
       const head = Buffer.from(`record 0 {"status":${status},"headers":{}}\n`);
       return redis.client.set(name, Buffer.concat([head, body]), 'PX', 3_600_000);
     },
-    refusal: 503,
   });
 }

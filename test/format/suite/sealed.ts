@@ -8,20 +8,14 @@ const { encryptionKey, records } = JSON.parse(
   readFileSync('test/format/format-2-sealed.json', 'utf8'),
 );
 
-/**
- * `prepare()` resolves to the apps' settings, and `insert(record)` puts a record in their store.
- * `refusal` is how the release answers a sealed record there.
- */
-export function sealedFormatTests({ prepare, insert, refusal }) {
+/** `prepare()` resolves to the apps' settings, and `insert(record)` puts a record in their store. */
+export function sealedFormatTests({ prepare, insert }) {
   let released, current;
 
   beforeAll(async () => {
-    const settings = await prepare();
+    const settings = { ...(await prepare()), options: { encryption: { keys: [encryptionKey] } } };
     released = await startReleased(settings);
-    current = await startCurrent({
-      ...settings,
-      options: { encryption: { keys: [encryptionKey] } },
-    });
+    current = await startCurrent(settings);
     for (const record of records) {
       await insert({ ...record, body: Buffer.from(record.body, 'base64') });
     }
@@ -35,23 +29,12 @@ export function sealedFormatTests({ prepare, insert, refusal }) {
   });
 
   test.each(['request', 'declined', 'reply', 'run'])(
-    'the release neither serves nor runs a sealed "%s"',
+    'the release replays a sealed "%s"',
     async (name) => {
       const key = newKey();
       const answer = await CALLS[name](current, key);
-      const refused = await CALLS[name](released, key).catch((error) => error);
-      expect([refused.status, (await released.state()).runs]).toEqual([refusal, 0]);
-      expect(await CALLS[name](current, key)).toEqual(answer);
+      expect(await CALLS[name](released, key)).toEqual(answer);
+      expect((await released.state()).runs).toBe(0);
     },
   );
-
-  test('the release does not run a sealed event, and gives it up only after a 422', async () => {
-    const key = newKey();
-    await CALLS.event(current, key);
-    const isGivenUp = await CALLS.event(released, key).then(
-      () => true,
-      () => false,
-    );
-    expect([isGivenUp, (await released.state()).runs]).toEqual([refusal === 422, 0]);
-  });
 }

@@ -3,7 +3,7 @@ import { newKey } from '../../support/http-client.js';
 import { until } from '../../support/waiting.js';
 import { CALLS } from '../calls.js';
 
-export const FIXTURE = 'test/format/format-1.json';
+const FIXTURE = 'test/format/format-1.json';
 export const CREATE_CHARGES = 'CREATE TABLE charges (id serial PRIMARY KEY, amount int)';
 
 export const readFixture = () => JSON.parse(readFileSync(FIXTURE, 'utf8'));
