@@ -6,7 +6,7 @@ export interface Circumstances {
   status: number;
   /** What the interceptor chain did, if it has finished. */
   chain: 'running' | 'returned' | 'threw';
-  /** The answer was ended by code that runs within this request's execution. */
+  /** The answer was ended in the handler's async context, and so not by middleware or a filter. */
   endedInScope: boolean;
 }
 
@@ -30,9 +30,11 @@ function isInterruption(
 ): boolean {
   const { status, chain, endedInScope } = circumstances;
   if (chain === 'threw') return handler === 'running';
-  // Such a handler may return first and answer from a callback, even one that lost the scope.
+  // Such a handler may return first and answer from a callback, even one that lost the async context.
   if (route.answersItself && handler !== 'pending') return !endedInScope && status >= 400;
+  // Nest has no result to send yet, so an answer from outside the handler's context is another's.
   if (handler !== 'running') return chain === 'running' && !endedInScope;
+  // An interceptor, such as a timeout, has returned while the handler still runs.
   if (chain === 'returned') return true;
   return route.takesResponse ? !endedInScope && status >= 400 : !endedInScope || status >= 400;
 }

@@ -4,14 +4,14 @@ import type { HttpAnswer } from './response-buffer.js';
 
 const RETRY_AFTER_SECONDS = '1';
 
-/** `isLeaving`: retries on a kept-alive connection would keep a closing server open for ever. */
+/** `isClosing`: retries on a kept-alive connection would keep a closing server open for ever. */
 export function refusalHeaders(
   refusal: IdempotencyException,
-  isLeaving: boolean,
+  isClosing: boolean,
 ): OutgoingHttpHeaders {
   return {
     ...(refusal.retryable && { 'retry-after': RETRY_AFTER_SECONDS }),
-    ...(isLeaving && { connection: 'close' }),
+    ...(isClosing && { connection: 'close' }),
   };
 }
 

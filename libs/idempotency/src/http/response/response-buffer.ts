@@ -27,8 +27,9 @@ export abstract class ResponseBuffer {
   protected state: 'collecting' | 'answered' | 'sent' = 'collecting';
   private chunks: Buffer[] = [];
   private size = 0;
-  /** What would have left by now, had the answer not been held. */
+  /** The status and the length at the first write, when Node would have sent them. */
   private head?: { status: number; length: unknown };
+  /** False after a refusal: what the route still writes is then dropped. */
   private takesWrites = true;
   private sources?: Readable[];
   /** Set once the client has gone. */
@@ -41,19 +42,19 @@ export abstract class ResponseBuffer {
     private maxBytes: number,
     protected readonly listener: BufferListener,
   ) {
-    this.hold('write', (...args) => {
+    this.intercept('write', (...args) => {
       if (this.takesWrites) this.collect(args[0], args[1]);
       const callback = args.find((arg) => typeof arg === 'function');
       if (callback) process.nextTick(callback);
       return true;
     });
-    this.realEnd = this.hold('end', (...args) => {
+    this.realEnd = this.intercept('end', (...args) => {
       const callback = args.find((arg) => typeof arg === 'function') as Method | undefined;
       if (callback) raw.once('finish', callback);
       if (this.collect(args[0] === callback ? undefined : args[0], args[1])) this.answer();
       return raw;
     });
-    this.hold('writeHead', (status, ...rest) => {
+    this.intercept('writeHead', (status, ...rest) => {
       raw.statusCode = status as number;
       for (const [name, value] of headerEntries(rest.find((arg) => typeof arg === 'object'))) {
         raw.setHeader(name, value);
@@ -61,14 +62,14 @@ export abstract class ResponseBuffer {
       this.fixHead();
       return raw;
     });
-    this.hold('flushHeaders', () => this.fixHead());
-    this.hold('destroy', (error) => {
+    this.intercept('flushHeaders', () => this.fixHead());
+    this.intercept('destroy', (error) => {
       this.break(error ?? 'the route destroyed the response');
       return raw;
     });
-    const emit = this.hold('emit', (event, ...args) => {
+    const emit = this.intercept('emit', (event, ...args) => {
       if (event === 'pipe') this.watch(args[0] as Readable);
-      // Streams piped into the answer would stop at this news, so it waits for the commit.
+      // A 'close' would stop the streams that are piped into the answer, so it waits for `send`.
       if (event !== 'close') return emit.call(raw, event, ...args);
       this.revealHangUp ??= hideHangUp(raw);
       return (this.hasDeferredClose = true);
@@ -107,7 +108,7 @@ export abstract class ResponseBuffer {
     this.raw.on('error', ignore);
   }
 
-  /** Collects a whole stream as the answer. Its headers wait, so that a failure does not bear them. */
+  /** Collects a whole stream as the answer. `headers` are set last, so that an error lacks them. */
   async drain(
     source: AsyncIterable<unknown> | Iterable<unknown>,
     headers: OutgoingHttpHeaders = {},
@@ -186,7 +187,7 @@ export abstract class ResponseBuffer {
     if (this.state !== 'collecting') return;
     const [status, headers] = [this.head?.status ?? this.raw.statusCode, this.getHeaders()];
     const declared = Number(headers['content-length'] ?? this.size);
-    // The client would have noticed, but `applyHead` is about to make the length fit.
+    // `applyHead` corrects the length, which would hide a cut-off body from the client.
     if (declared !== this.size && status < 400 && hasLength(status, headers) && this.takesWrites) {
       return this.break(`its body has ${this.size} bytes, and its Content-Length says ${declared}`);
     }
@@ -230,8 +231,8 @@ export abstract class ResponseBuffer {
       if (wanted[name] !== current[name]) this.setHeader(name, wanted[name]);
   }
 
-  /** Stays in place after `send`, because something else may have wrapped the method since. */
-  private hold(name: Held, whileHeld: Method): Method {
+  /** Wraps a method of the response. The wrapper stays after `send`, since others may have wrapped it. */
+  private intercept(name: Held, whileHeld: Method): Method {
     const methods = this.raw as unknown as Record<Held, Method>;
     const real = methods[name];
     methods[name] = (...args) =>

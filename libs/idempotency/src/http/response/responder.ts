@@ -1,0 +1,166 @@
+import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import type { ExecutionContext } from '@nestjs/common';
+import { type Deferred, deferred } from '../../core/async.js';
+import type { Engine } from '../../core/engine.js';
+import { IdempotencyException } from '../../core/exception.js';
+import { leaveScopes } from '../../core/scope.js';
+import type { Answer } from '../../core/store.js';
+import { type HttpRequest, rawRequest } from '../request/request.js';
+import type { Route } from '../route.js';
+import type { Circumstances } from './ending.js';
+import { ExpressBuffer } from './express-buffer.js';
+import { FastifyBuffer, type FastifyReply } from './fastify-buffer.js';
+import { asFiltered, linkToDocs, problemOf, refusalHeaders } from './refusals.js';
+import type { BufferListener, HttpAnswer, ResponseBuffer } from './response-buffer.js';
+import { REPLAYED_HEADER, routeHeaders } from './stored-headers.js';
+import { drainStreamedResult } from './streamed-answer.js';
+
+/**
+ * The way from a handler's result to the client:
+ *
+ * 1. `resolve` or `fail` gives Nest the result or the error, and Nest writes it to the buffer.
+ * 2. The buffer tells its listener of the whole answer, which the listener has us `hold`.
+ * 3. Once the store has decided, `sendHeld` or `replay` lets an answer leave.
+ */
+export class Responder {
+  private readonly buffer: ResponseBuffer;
+  /** What middleware and guards set for this request alone. */
+  private readonly ambientHeaders: OutgoingHttpHeaders;
+
+  /** What Nest gets from the interceptor. */
+  private readonly result = deferred<unknown>();
+  private state: Circumstances['chain'] = 'running';
+  private failure: unknown;
+  private hasRaised = false;
+
+  private held?: { answer: HttpAnswer; isForeign: boolean };
+  private hasBypassedNest = false;
+  private bypassed?: Deferred<void>;
+
+  constructor(
+    private readonly engine: Engine,
+    private readonly route: Route,
+    private readonly context: ExecutionContext,
+    private readonly listener: BufferListener,
+  ) {
+    const [, response, next] =
+      context.getArgs<[unknown, ServerResponse | FastifyReply, () => void]>();
+    const { maxResponseBytes } = route.limits;
+    this.buffer =
+      'raw' in response
+        ? new FastifyBuffer(response, maxResponseBytes, listener)
+        : new ExpressBuffer(response, next, maxResponseBytes, listener);
+    this.ambientHeaders = this.buffer.getHeaders();
+    for (const name of route.declaredHeaders) delete this.ambientHeaders[name];
+    delete this.ambientHeaders['content-type'];
+  }
+
+  get forNest(): Promise<unknown> {
+    return this.result.promise;
+  }
+
+  /** Whether Nest has been given a result, or the request has failed. */
+  get chain(): Circumstances['chain'] {
+    return this.state;
+  }
+
+  get error(): unknown {
+    return this.failure;
+  }
+
+  get isCollecting(): boolean {
+    return this.buffer.isCollecting;
+  }
+
+  get isHolding(): boolean {
+    return this.held !== undefined;
+  }
+
+  /** An answer has left that Nest did not send. */
+  get hasLeft(): boolean {
+    return this.hasBypassedNest;
+  }
+
+  /** Collects a result that is a stream, or returns nothing for any other. */
+  drain(result: unknown): Promise<void> | undefined {
+    if (this.route.answersItself || this.state === 'threw' || !this.isCollecting) return undefined;
+    return drainStreamedResult(this.buffer, result);
+  }
+
+  resolve(result: unknown): void {
+    if (this.state !== 'running') return;
+    this.state = 'returned';
+    this.result.resolve(result);
+  }
+
+  /** For an answer that Nest did not write: given a result any earlier, it would write a second. */
+  resolveAfterSending(): void {
+    if (this.hasBypassedNest) this.resolve(undefined);
+    else void (this.bypassed ??= deferred()).promise.then(() => this.resolve(undefined));
+  }
+
+  /** Drops whatever the route has answered, and lets the app's filters answer the error. */
+  fail(error: unknown): void {
+    const { buffer, state } = this;
+    [this.state, this.failure, this.held] = ['threw', error, undefined];
+    if (error instanceof IdempotencyException) buffer.restart(this.headersFor(error));
+    else buffer.discardBody();
+
+    if (state === 'running') {
+      this.result.reject(error);
+    } else if (!this.hasRaised) {
+      this.hasRaised = true;
+      leaveScopes(() => buffer.raise(error));
+    } else {
+      // The platform's error path can be taken only once, so no filter sees this error.
+      const refusal = error as IdempotencyException;
+      this.listener.onAnswer(problemOf(refusal, this.headersFor(refusal)));
+    }
+  }
+
+  /** The answer as the client would get it. After a refusal, only a filter may change it. */
+  finalForm(answer: HttpAnswer, isHandlers: boolean): HttpAnswer {
+    const { failure } = this;
+    if (!(failure instanceof IdempotencyException)) return answer;
+    const problem = problemOf(failure, this.headersFor(failure));
+    // The handler answered after we refused the request: send the refusal instead.
+    return isHandlers ? problem : asFiltered(answer, problem);
+  }
+
+  /** Keeps an answer until `sendHeld`, and returns the part to store. Throws on an invalid header. */
+  hold(answer: HttpAnswer, isForeign: boolean): Answer {
+    const headers = routeHeaders(answer.headers, this.ambientHeaders);
+    this.held = { answer, isForeign };
+    return { status: answer.status, headers, body: answer.body };
+  }
+
+  sendHeld(): void {
+    if (this.hasBypassedNest) return;
+    const { answer, isForeign } = this.held!;
+    const isRefusal = this.failure instanceof IdempotencyException;
+    if (this.state === 'running' || isForeign || isRefusal) this.bypassNest(answer);
+    else this.buffer.send(answer);
+  }
+
+  replay({ status, headers, body }: Answer): void {
+    if (this.hasBypassedNest) return;
+    const all = { ...this.ambientHeaders, ...headers, [REPLAYED_HEADER]: 'true' };
+    this.bypassNest({ status, headers: all, body });
+  }
+
+  /** Sends an answer where Nest or the route has yet to send one, and silences theirs. */
+  private bypassNest(answer: HttpAnswer): void {
+    this.hasBypassedNest = true;
+    this.buffer.send(answer);
+    this.buffer.mute();
+    this.bypassed?.resolve();
+  }
+
+  private headersFor(refusal: IdempotencyException): OutgoingHttpHeaders {
+    const { httpVersionMajor } = rawRequest(this.context.getArgByIndex<HttpRequest>(0));
+    const { stopping, options } = this.engine;
+    const isClosing = stopping.aborted && httpVersionMajor === 1;
+    const headers = { ...this.ambientHeaders, ...refusalHeaders(refusal, isClosing) };
+    return options.docsUrl ? linkToDocs(refusal, options.docsUrl, headers) : headers;
+  }
+}
