@@ -1,8 +1,7 @@
 import { randomUUID } from 'node:crypto';
-import { Catch, UseFilters, UseGuards } from '@nestjs/common';
+import { UnauthorizedException, UseGuards } from '@nestjs/common';
 import { KafkaContext, KafkaRetriableException, ServerKafka } from '@nestjs/microservices';
 import { Partitioners } from 'kafkajs';
-import { EMPTY } from 'rxjs';
 import { logs } from '../support/app.js';
 import {
   closeConsumers,
@@ -14,6 +13,7 @@ import {
   unreliableDatabase,
 } from '../support/scripted.consumer.js';
 import { gate, until } from '../support/waiting.js';
+import { databaseOfAnother, FILTERS, STORE_FAULTS } from './faults.js';
 import { startKafkaCluster } from './servers.js';
 
 // The tests run side by side, because the cluster takes three seconds to form each group.
@@ -124,12 +124,8 @@ test.concurrent(
   'a failure is rolled back and tried afresh, even if a filter swallows it',
   async () => {
     const { consume, send, movedPast } = newTopic();
-    @Catch()
-    class Swallow {
-      catch = () => EMPTY;
-    }
     const handler = (tools) => (tools.data.amount++, failsOnce(tools));
-    const t = await consume([{ handler, decorators: [UseFilters(new Swallow())] }]);
+    const t = await consume([{ handler, decorators: [FILTERS.swallows] }]);
     for (const id of ['m1', 'm1']) await send(id);
     await movedPast(2);
     expect(t.types()).toEqual(['failed', 'executed', 'replayed']);
@@ -189,6 +185,43 @@ test.concurrent.each([
   expect([t.runs(), await t.charges()]).toEqual([[4], 2]);
   expect(logs.join('\n')).toContain('"key":"m1","position":"partition 3, offset 2"');
 });
+
+test.concurrent.each(['swallows', 'wraps', 'throws'])(
+  'behind a filter that %s, a guard refuses by a 401 and breaks by another error',
+  async (filter) => {
+    const { consume, send, movedPast } = newTopic();
+    const errors = [new UnauthorizedException(), new Error('The auth service is down')];
+    const canActivate = () => errors.length === 0 || Promise.reject(errors.shift());
+    const t = await consume([{ decorators: [UseGuards({ canActivate }), FILTERS[filter]] }]);
+    for (const amount of [1, 2]) await send(`m${amount}`, { data: { amount } });
+    await movedPast(2);
+    expect([t.deadLetters, await t.charges()]).toMatchObject([[{ data: { amount: 1 } }], 1]);
+  },
+);
+
+test.concurrent('a retry leaves out an undecorated handler that has succeeded', async () => {
+  const { consume, send, movedPast } = newTopic();
+  const t = await consume([{ handler: failsOnce }, { name: 'Mail', options: null, handler() {} }]);
+  await send('m1');
+  await movedPast(1);
+  expect(t.runs()).toEqual([2, 1]);
+});
+
+test.concurrent.each(STORE_FAULTS.slice(0, 2))(
+  'a message waits while %s',
+  async (_, fault, mend) => {
+    const { consume, send, movedPast } = newTopic();
+    const t = await consume([{ options: { maxAttempts: 1 } }], {
+      database: await databaseOfAnother(),
+    });
+    await t.sql(fault);
+    await send('m1');
+    await until(() => t.outcomes.length > 1 || t.deadLetters.length > 0);
+    await t.sql(mend);
+    await movedPast(1);
+    expect([t.deadLetters, await t.charges()]).toEqual([[], 1]);
+  },
+);
 
 test.concurrent('a poison message stays while the hook fails', async () => {
   const { consume, send, offset, movedPast } = newTopic();

@@ -3,6 +3,7 @@ import { closeConsumers } from '../support/scripted.consumer.js';
 import { createQueue } from './rabbitmq/queue.js';
 import { acknowledgementTests } from './rabbitmq/acknowledgement.js';
 import { deadLetterTests } from './rabbitmq/dead-letters.js';
+import { guardTests } from './rabbitmq/guards.js';
 import { lifecycleTests } from './rabbitmq/lifecycle.js';
 import { outageTests } from './rabbitmq/outages.js';
 import { retryTests } from './rabbitmq/retries.js';
@@ -26,6 +27,7 @@ afterAll(async () => {
 
 describe('acknowledgement', () => acknowledgementTests(queue));
 describe('dead letters', () => deadLetterTests(queue));
+describe('guards', () => guardTests(queue));
 describe('a message that keeps failing', () => retryTests(queue));
 describe('messages that wait', () => outageTests(queue));
 describe('start-up, crashes and shutdown', () => lifecycleTests(queue));

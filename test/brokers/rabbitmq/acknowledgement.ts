@@ -86,12 +86,12 @@ export function acknowledgementTests(queue) {
   describe.each([Scope.DEFAULT, Scope.REQUEST])(
     'two handlers of one delivery (scope %d)',
     (scope) => {
-      test('each runs once, and the message returns until both have committed', async () => {
+      test('each runs once, and the message stays until both have committed', async () => {
         const billing = consumer({ scope, handler: acksByHand });
         const audit = consumer({ scope, name: 'Audit', handler: failsOnce });
         const t = await queue.consume([billing, audit]);
         await queue.publish('m1');
-        expect(await queue.answered(2)).toEqual(['requeue m1', 'ack m1']);
+        expect(await queue.answered(1)).toEqual(['ack m1']);
         expect([billing.runs, audit.runs, await t.charges()]).toEqual([1, 2, 2]);
       });
 
@@ -99,8 +99,30 @@ export function acknowledgementTests(queue) {
         const plain = consumer({ name: 'Plain', options: null, handler: (it) => ack(it.context) });
         const t = await queue.consume([plain, consumer({ scope, handler: failsOnce })]);
         await queue.publish('m1');
-        expect(await queue.answered(2)).toEqual(['requeue m1', 'ack m1']);
-        expect(await t.charges()).toBe(1);
+        expect(await queue.answered(1)).toEqual(['ack m1']);
+        expect([plain.runs, await t.charges()]).toEqual([1, 1]);
+      });
+
+      test('one that has succeeded does not run again, though it has no key', async () => {
+        const keyless = consumer({ scope, options: { required: false } });
+        const handler = ({ run }) => run > 2 || Promise.reject(new Error('Not yet'));
+        const plain = consumer({ name: 'Plain', options: null, handler });
+        const t = await queue.consume([keyless, plain]);
+        await queue.publish(undefined);
+        expect(await queue.answered(1)).toEqual(['ack undefined']);
+        expect([keyless.runs, plain.runs, await t.charges()]).toEqual([1, 3, 1]);
+      });
+
+      test("one that changes the payload does not change the other's fingerprint", async () => {
+        const plain = consumer({
+          name: 'Plain',
+          options: null,
+          handler: ({ data, run }) => (data.run = run),
+        });
+        const t = await queue.consume([plain, consumer({ scope })]);
+        for (const id of ['m1', 'm1']) await queue.publish(id);
+        await queue.answered(2);
+        expect(t.types()).toEqual(['executed', 'replayed']);
       });
 
       test("one's refusal waits until the other has committed", async () => {
@@ -118,6 +140,13 @@ export function acknowledgementTests(queue) {
     await queue.consume([consumer(), consumer({ pattern: 'other', options: null, handler })]);
     await queue.publish('m1', { pattern: 'other' });
     expect(await queue.answered(1)).toEqual(['reject m1']);
+  });
+
+  test('a message with replyTo but no packet id gets no reply, so it is tried again', async () => {
+    const t = await queue.consume([consumer({ replies: true, handler: failsOnce })]);
+    await queue.publish('m1', { replyTo: 'foreign', correlationId: 'c1' });
+    expect(await queue.answered(2)).toEqual(['requeue m1', 'ack m1']);
+    expect(await t.charges()).toBe(1);
   });
 
   test('a request hears of a failure, and a duplicate gets the stored reply', async () => {

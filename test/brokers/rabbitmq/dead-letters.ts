@@ -1,8 +1,9 @@
-import { BadRequestException, Catch, UseFilters, UseGuards, UsePipes } from '@nestjs/common';
-import { RpcException } from '@nestjs/microservices';
-import { EMPTY } from 'rxjs';
+import { randomUUID } from 'node:crypto';
+import { BadRequestException, UseGuards, UsePipes } from '@nestjs/common';
 import { logs } from '../../support/app.js';
 import { consumer } from '../../support/scripted.consumer.js';
+import { until } from '../../support/waiting.js';
+import { FILTERS } from '../faults.js';
 
 const BAD = { data: { amount: 13 } };
 const isBad = (data) => data.amount === 13;
@@ -11,11 +12,6 @@ const reject = (context) => context.getChannelRef().nack(context.getMessage(), f
 function guardAgainstBad(refuse) {
   const canActivate = (host) => !isBad(host.switchToRpc().getData()) || refuse(host.switchToRpc());
   return { decorators: [UseGuards({ canActivate })] };
-}
-
-@Catch()
-class RejectingFilter {
-  catch = (_, host) => (reject(host.switchToRpc().getContext()), EMPTY);
 }
 
 export function deadLetterTests(queue) {
@@ -39,7 +35,6 @@ export function deadLetterTests(queue) {
   const rejectBad = (data) => (isBad(data) ? Promise.reject(new BadRequestException()) : data);
   test.each([
     ['a guard that says no', guardAgainstBad(() => false)],
-    ['a guard that throws', guardAgainstBad(() => Promise.reject(new RpcException('No')))],
     ['a guard that rejects it by hand', guardAgainstBad((rpc) => reject(rpc.getContext()))],
     ['a pipe', { decorators: [UsePipes({ transform: rejectBad })] }],
     [
@@ -50,7 +45,7 @@ export function deadLetterTests(queue) {
       'a filter, by hand',
       {
         handler: ({ data, save }) => save().then(() => rejectBad(data)),
-        decorators: [UseFilters(new RejectingFilter())],
+        decorators: [FILTERS.rejects],
       },
     ],
   ])('refused by %s: no effect, dead-lettered once, and the next one runs', async (_, config) => {
@@ -63,13 +58,29 @@ export function deadLetterTests(queue) {
     expect([await t.charges(), await t.records()]).toEqual([1, 1]);
   });
 
-  test('a guard that breaks gets the message again', async () => {
+  test('while its exchange is gone, a dead letter stays in the queue', async () => {
+    const { channel, options } = queue;
+    const [exchange, dead] = [randomUUID(), options.queueOptions.deadLetterRoutingKey];
+    await channel.assertExchange(exchange, 'fanout');
+    const server = { queue: randomUUID(), queueOptions: { deadLetterExchange: exchange } };
+    await queue.consume([consumer()], { server, options: { onDeadLetter: undefined } });
+    await channel.deleteExchange(exchange);
+    channel.sendToQueue(server.queue, Buffer.from('{"pattern":"charge"}'), { type: 'no id' });
+    await until(() => queue.answers.length > 0 || logs.join().includes(exchange));
+    expect(queue.answers).toEqual([]);
+
+    await channel.assertExchange(exchange, 'fanout');
+    await channel.bindQueue(dead, exchange, '');
+    expect((await queue.nextDeadLetter()).type).toBe('no id');
+  });
+
+  test('a key function whose fetch() fails gets the message again', async () => {
     let calls = 0;
-    const breaksOnce = () => ++calls > 1 || Promise.reject(new Error('The database is down'));
-    const t = await queue.consume([consumer(guardAgainstBad(breaksOnce))]);
-    await queue.publish('m1', BAD);
+    const failure = new TypeError('fetch failed', { cause: new Error('ECONNREFUSED') });
+    const key = () => (++calls === 1 ? Promise.reject(failure) : 'm1');
+    await queue.consume([consumer({ options: { key } })]);
+    await queue.publish('m1');
     expect(await queue.answered(2)).toEqual(['requeue m1', 'ack m1']);
-    expect(await t.charges()).toBe(1);
   });
 
   test('a message stays in the queue until the hook has taken it', async () => {

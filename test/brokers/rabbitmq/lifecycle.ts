@@ -1,3 +1,4 @@
+import { randomUUID } from 'node:crypto';
 import { Transport } from '@nestjs/microservices';
 import { ServerProcess } from '../../../libs/local-postgres/src/index.js';
 import { consumer, preparedDatabase, unreliableDatabase } from '../../support/scripted.consumer.js';
@@ -13,6 +14,27 @@ export function lifecycleTests(queue) {
     const options = { onDeadLetter: undefined };
     await expect(queue.consume([consumer()], { server, options })).rejects.toThrow(advice);
     expect(await queue.waiting()).toBe(1);
+  });
+
+  test.each([
+    [{ deadLetterExchange: 'dead-letters' }, 'exchange "dead-letters"'],
+    [{ arguments: { 'x-dead-letter-exchange': 'dead-letters' } }, 'exchange "dead-letters"'],
+    [{ deadLetterExchange: '', deadLetterRoutingKey: 'dead' }, 'queue "dead"'],
+  ])('nor does one with %j, which nobody has declared', async (queueOptions, missing) => {
+    await queue.publish('m1');
+    const server = { queueOptions, noAssert: true };
+    await expect(queue.consume([consumer()], { server })).rejects.toThrow(
+      `${missing} does not exist. Declare it`,
+    );
+    expect(await queue.waiting()).toBe(1);
+  });
+
+  test("the server's own exchange can take the dead letters, since Nest declares it", async () => {
+    const [exchange, name] = [randomUUID(), randomUUID()];
+    const queueOptions = { deadLetterExchange: exchange };
+    const server = { queue: name, exchange, routingKey: 'charge', queueOptions };
+    await queue.consume([consumer()], { server });
+    expect((await queue.channel.checkQueue(name)).consumerCount).toBe(1);
   });
 
   test.each([
@@ -45,7 +67,8 @@ export function lifecycleTests(queue) {
   test('shutdown finishes and acknowledges the running message, and returns the rest', async () => {
     const held = gate();
     const billing = consumer({ handler: ({ save }) => held.pass().then(save) });
-    const t = await queue.consume([billing], { server: { prefetchCount: 5 } });
+    const plain = consumer({ name: 'Plain', options: null, handler: () => {} });
+    const t = await queue.consume([billing, plain], { server: { prefetchCount: 5 } });
     await queue.publish('running');
     await held.reached;
 
@@ -55,13 +78,13 @@ export function lifecycleTests(queue) {
     const probe = () => t.idempotency.run({ clientId: 'probe', key: ++probes }, () => {});
     await until(() => probe().then(() => false, isStopping));
     for (const id of ['m2', 'm3']) await queue.publish(id);
-    await until(() => t.outcomes.filter(({ source }) => source === 'message').length === 2);
+    await until(async () => (await queue.waiting()) === 0);
     held.open();
     await closing;
 
     expect(await queue.answered(1)).toEqual(['ack running']);
     await until(async () => (await queue.waiting()) === 2);
-    expect([billing.runs, await t.charges()]).toEqual([1, 1]);
+    expect([billing.runs, plain.runs, await t.charges()]).toEqual([1, 1, 1]);
   });
 
   test('the channel closes under a running message: it commits, and returns as a duplicate', async () => {

@@ -1,24 +1,16 @@
 import { jest } from '@jest/globals';
-import { Catch, UseFilters, UseGuards } from '@nestjs/common';
-import { EMPTY } from 'rxjs';
+import { UseGuards } from '@nestjs/common';
+import { queryOnce } from '../../../libs/local-postgres/src/index.js';
 import { consumer, failsOn13, unreliableDatabase } from '../../support/scripted.consumer.js';
 import { scripted } from '../../support/scripted.controller.js';
 import { gate, sleep, until } from '../../support/waiting.js';
+import { databaseOfAnother, FILTERS, STORE_FAULTS } from '../faults.js';
 import { quorum } from './queue.js';
 
 /** A message that is returned to this queue even once goes to the hook. */
 const TIGHT = quorum(1);
 const unlimited = { prefetchCount: 0 };
 const serverOf = (t) => t.app.getMicroservices()[0].getTransportServer();
-
-@Catch()
-class RejectingFilter {
-  catch(_, host) {
-    const context = host.switchToRpc().getContext();
-    context.getChannelRef().reject(context.getMessage(), false);
-    return EMPTY;
-  }
-}
 
 /** Makes the quarter of an hour for which a message may be held pass in `ms`. */
 function shortenHold(ms) {
@@ -45,7 +37,7 @@ export function outageTests(queue) {
   test.each([
     ['a delivery limit', TIGHT, {}],
     ['no delivery limit', quorum(), {}],
-    ['a filter that rejects', {}, { decorators: [UseFilters(new RejectingFilter())] }],
+    ['a filter that rejects', {}, { decorators: [FILTERS.rejects] }],
   ])(
     'Postgres is away, with %s: no delivery and no attempt is used',
     async (_, settings, config) => {
@@ -61,15 +53,28 @@ export function outageTests(queue) {
     },
   );
 
-  test('nor does a guard that the outage breaks use an attempt', async () => {
-    await queue.redeclare(TIGHT);
-    let calls = 0;
-    const canActivate = () => (calls++, t.dataSource.query('SELECT 1').then(() => true));
-    const t = await consumeDuringOutage([consumer({ decorators: [UseGuards({ canActivate })] })]);
-    await publish(1);
-    await until(() => calls === 2);
-    t.proxy.accept();
-    expect(await queue.answered(1)).toEqual(['ack m0']);
+  async function expectToWaitUntil(mend, t) {
+    await publish(2);
+    await until(() => t.outcomes.length >= 3 || queue.answers.length > 0);
+    await t.sql(mend);
+    expect((await queue.answered(2)).sort()).toEqual(['ack m0', 'ack m1']);
+    expect([await t.charges(), t.deadLetters]).toEqual([2, []]);
+  }
+  const once = { server: unlimited, options: { maxAttempts: 1 } };
+  const inAStep = ({ idempotency, save }) => idempotency.step('save', save);
+
+  test.each(STORE_FAULTS)('nor is one used while %s', async (title, fault, mend) => {
+    const billing = consumer({ handler: title.includes('step') ? inAStep : undefined });
+    const t = await queue.consume([billing], { ...once, database: await databaseOfAnother() });
+    await t.sql(fault);
+    await expectToWaitUntil(mend, t);
+  });
+
+  test('nor while the step table has yet to be created', async () => {
+    const database = await databaseOfAnother();
+    await queryOnce(database.directUrl, 'ALTER TABLE idempotency_steps RENAME TO away');
+    const t = await queue.consume([consumer({ handler: inAStep })], { ...once, database });
+    await expectToWaitUntil('ALTER TABLE away RENAME TO idempotency_steps', t);
   });
 
   test('a backlog hardly tries the store while it is away, and then catches up', async () => {

@@ -3,6 +3,9 @@ import { ServerRMQ } from '@nestjs/microservices';
 import { startConsumers } from '../../support/scripted.consumer.js';
 import { until } from '../../support/waiting.js';
 
+/** Without and with a requeue. From RabbitMQ 4.3 on, only "requeue" counts as a delivery. */
+const VERBS = { ack: ['ack'], nack: ['drop', 'return'], reject: ['reject', 'requeue'] };
+
 /** A new queue with a dead-letter queue behind it, consumed one message at a time. */
 export async function createQueue(url, connection, { hasExchange = true, ...settings } = {}) {
   const [queue, dead] = [randomUUID(), randomUUID()];
@@ -23,7 +26,7 @@ export async function createQueue(url, connection, { hasExchange = true, ...sett
         const send = real[method].bind(real);
         real[method] = (message, ...flags) => {
           send(message, ...flags);
-          const verb = method === 'nack' ? (flags[1] ? 'requeue' : 'drop') : method;
+          const verb = VERBS[method][Number(!!flags.at(-1))];
           answers.push(`${verb} ${message.properties.messageId}`);
         };
       }
@@ -34,6 +37,7 @@ export async function createQueue(url, connection, { hasExchange = true, ...sett
 
   return {
     options,
+    channel,
     answers,
     version: parseInt(connection.connection.serverProperties.version),
     /** Puts a queue with other settings in place of this one. */
@@ -51,9 +55,9 @@ export async function createQueue(url, connection, { hasExchange = true, ...sett
     answered: (count) => until(() => answers.length >= count && [...answers]),
     consume: (consumers, { server, ...config } = {}) =>
       startConsumers({ strategy: recordingServer(server) }, consumers, config),
-    publish(messageId, { data = { amount: 1 }, pattern = 'charge', headers } = {}) {
+    publish(messageId, { data = { amount: 1 }, pattern = 'charge', ...properties } = {}) {
       const content = Buffer.from(JSON.stringify({ pattern, data }));
-      channel.sendToQueue(queue, content, { messageId, headers });
+      channel.sendToQueue(queue, content, { messageId, ...properties });
       return channel.waitForConfirms();
     },
     /** Messages that are waiting. Unacknowledged ones count once their consumer has gone. */

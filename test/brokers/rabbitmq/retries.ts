@@ -1,5 +1,5 @@
 import { UseGuards } from '@nestjs/common';
-import { consumer, failsOn13 } from '../../support/scripted.consumer.js';
+import { consumer, failNextCommit, failsOn13 } from '../../support/scripted.consumer.js';
 import { sleep, until } from '../../support/waiting.js';
 import { quorum } from './queue.js';
 
@@ -76,12 +76,26 @@ export function retryTests(queue) {
     ['a guard that breaks', [{ options, decorators: [UseGuards({ canActivate: breaks })] }]],
     ['a requeue by hand', [{ options, handler: requeues }]],
     ['a timeout', [{ options: { ...options, timeoutMs: 50 }, handler: () => sleep(200) }]],
-    ['an undecorated handler', [{ options }, { name: 'Plain', options: null, handler: breaks }]],
   ])('%s uses up attempts too', async (_, configs) => {
     const t = await queue.consume(configs.map((config) => consumer(config)));
     await queue.publish('bad', BAD);
     expect(await queue.answered(2)).toEqual(['requeue bad', 'drop bad']);
     expect(t.deadLetters).toMatchObject([BAD]);
+  });
+
+  test('so does an undecorated handler', async () => {
+    const plain = consumer({ name: 'Plain', options: null, handler: breaks });
+    const t = await queue.consume([consumer({ options }), plain]);
+    await queue.publish('bad', BAD);
+    expect(await queue.answered(1)).toEqual(['drop bad']);
+    expect([plain.runs, t.deadLetters]).toMatchObject([2, [BAD]]);
+  });
+
+  test('so does a commit that a deferred trigger refuses', async () => {
+    const t = await queue.consume([consumer({ options: { maxAttempts: 1 } })]);
+    await failNextCommit(t);
+    await queue.publish('m1');
+    expect(await queue.answered(1)).toEqual(['drop m1']);
   });
 
   test('each attempt sees what a redelivery would bring', async () => {

@@ -98,6 +98,15 @@ export function tcpTests() {
     expect(await t.charges()).toBe(1);
   });
 
+  test('a missing key table makes no dead letter, and the sender is told to retry', async () => {
+    const t = await startTcp([replying()]);
+    await t.sql('ALTER TABLE idempotency_keys RENAME TO away');
+    expect([await t.ask(m1), t.deadLetters]).toMatchObject([
+      { code: 'idempotency_unavailable' },
+      [],
+    ]);
+  });
+
   test('a message with no id names the key function that found none', async () => {
     const t = await startTcp([replying()]);
     expect((await t.ask({})).message).toContain('"key" function of @Idempotent() returned nothing');

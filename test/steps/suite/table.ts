@@ -12,7 +12,6 @@ import { createDatabase } from '../../support/database.js';
 import { closeConsumers, consumer, startConsumers } from '../../support/scripted.consumer.js';
 import { closeApps, oneApp } from '../../support/suite.js';
 import { leaveUnfinished, stepsNamed } from '../checkout.js';
-import { errorOf } from '../misuse.js';
 
 export function tableTests() {
   afterEach(() => Promise.all([closeApps(), closeConsumers()]));
@@ -46,13 +45,16 @@ export function tableTests() {
     expect([await t.idempotency.prune(), await t.idempotency.forget(address)]).toEqual([0, true]);
     expect(await t.idempotency.forgetClient('alice')).toBe(0);
 
-    const oneStep = ({ step, work }) => step('a', work);
-    expect(await errorOf(t, oneStep)).toContain('CreateIdempotencySteps1798761600000');
+    t.script.handler = stepsNamed(['a']);
+    const reason = async () => {
+      expect((await t.post('/run')).status).toBe(503);
+      return t.outcomes.at(-1).error.message;
+    };
+    expect(await reason()).toContain('CreateIdempotencySteps1798761600000');
     await migrate(CreateIdempotencyKeys1798675200000, CreateIdempotencySteps1798761600000);
-    expect(await errorOf(t, oneStep)).toMatch(/GRANT .* ON "public".idempotency_steps/);
+    expect(await reason()).toMatch(/GRANT .* ON "public".idempotency_steps/);
     await grant('idempotency_steps');
     expect(await t.records()).toBe(0);
-    t.script.handler = stepsNamed(['a']);
     expect((await t.post('/run')).status).toBe(201);
   });
 

@@ -51,9 +51,13 @@ function describeConsumer(handler: Handler, defaults: SharedOptions): Consumer {
     name,
     options,
     limits: limitsOf({ ...defaults, ...options }, true),
-    isEvent: metadata(NEST.handlerType, handler.method) === EVENT_HANDLER,
+    isEvent: isEventHandler(handler),
     transport: metadata(NEST.transport, handler.method),
   };
+}
+
+export function isEventHandler({ method }: Handler): boolean {
+  return metadata(NEST.handlerType, method) === EVENT_HANDLER;
 }
 
 /** Sharing a name is deliberate across transports, or across patterns. */

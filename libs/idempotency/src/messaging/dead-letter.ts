@@ -1,7 +1,14 @@
+import type { ExecutionContext } from '@nestjs/common';
 import { logError } from '../core/log.js';
 import type { Consumer } from './consumer.js';
 import { envelopeOf } from './envelope.js';
-import type { DeadLetter } from './brokers/attempt.js';
+
+/** Why a message failed, in the terms of `onDeadLetter`. */
+export interface DeadLetter {
+  error: unknown;
+  context: ExecutionContext;
+  key?: string;
+}
 
 /** Logs it and tells the app's hook. Resolves to false if the hook could not take it. */
 export async function reportDeadLetter(

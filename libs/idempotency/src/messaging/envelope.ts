@@ -18,9 +18,13 @@ export interface RmqChannel {
   connection: { serverProperties: { version: string } };
   ack(message: object): void;
   nack(message: object, all: boolean, requeue: boolean): void;
+  reject(message: object, requeue: boolean): void;
+  checkExchange(name: string): Promise<unknown>;
+  checkQueue(name: string): Promise<unknown>;
+  close(): Promise<void>;
   cancel(consumerTag: string): Promise<unknown>;
   sendToQueue(queue: string, body: Buffer, options: object, done: (error: unknown) => void): void;
-  once(event: 'close', listener: () => void): void;
+  once(event: 'close' | 'error', listener: () => void): void;
 }
 
 export interface RmqContext {
@@ -121,4 +125,9 @@ function natsEnvelope(context: NatsContext): Envelope {
 /** A `KafkaRetriableException`, the one exception that Nest's filter passes on as it is. */
 export function asksForRedelivery(error: unknown): boolean {
   return error instanceof Error && (error as { getError?(): unknown }).getError?.() === error;
+}
+
+/** An `RpcException` that does not ask for a redelivery. */
+export function isRpcRefusal(error: unknown): boolean {
+  return 'getError' in Object(error) && !asksForRedelivery(error);
 }

@@ -10,7 +10,7 @@ import { IdempotencyException } from '../core/exception.js';
 import { asAttempt } from '../transport/handler-watch.js';
 import type { Consumer } from './consumer.js';
 import { reportDeadLetter } from './dead-letter.js';
-import { asksForRedelivery, envelopeOf } from './envelope.js';
+import { envelopeOf, isRpcRefusal } from './envelope.js';
 import { messageKey } from './message-key.js';
 import { type Attempt, attemptsByContext } from './brokers/attempt.js';
 import { readStoredReplies, toStoredReply } from './replies.js';
@@ -57,8 +57,12 @@ export class ProtectedMessage {
       if (consumer.isEvent) return NO_REPLY;
       return replayed ? readStoredReplies(body.toString()) : this.replies;
     } catch (error) {
-      if (attempt) attempt.ending = { error, context, key: this.execution?.id?.key };
-      const isDealtWith = this.isPermanent(error) ? await this.giveUp(error) : !!attempt?.rejection;
+      const isPermanent = this.isPermanent(error);
+      const failure = { error, context, key: this.execution?.id?.key, isPermanent };
+      if (attempt) attempt.ending = failure;
+      const isDealtWith = attempt
+        ? isPermanent || attempt.rejection
+        : isPermanent && (await reportDeadLetter(consumer, failure));
       // A transport that redelivers does so when an event's handler throws.
       if (isDealtWith && consumer.isEvent) return NO_REPLY;
       throw await asRpcError(error);
@@ -106,24 +110,19 @@ export class ProtectedMessage {
 
   /** Whether every redelivery would fail in the same way. */
   private isPermanent(error: unknown): boolean {
-    const isClaimed = this.progress === 'claimed';
     if (error instanceof IdempotencyException) {
-      return error.code === 'idempotency_response_too_large' || (!error.retryable && !isClaimed);
+      if (error.code === 'idempotency_response_too_large') return true;
+      // A 5xx before the claim is the store's fault, not the message's.
+      return this.progress !== 'claimed' && !error.retryable && error.getStatus() < 500;
     }
-    // A key function that trips over a malformed payload.
-    if (this.progress === 'received')
-      return error instanceof TypeError || error instanceof SyntaxError;
+    if (this.progress === 'received') {
+      // A key function has tripped over a malformed payload. A failed fetch() has a cause.
+      return (error instanceof TypeError || error instanceof SyntaxError) && !error.cause;
+    }
     if (this.execution!.handler !== 'pending') return false;
     // A pipe rejected the payload.
     if (error instanceof HttpException) return [400, 422].includes(error.getStatus());
-    return 'getError' in Object(error) && !asksForRedelivery(error);
-  }
-
-  private async giveUp(error: unknown): Promise<boolean> {
-    const deadLetter = { error, context: this.context, key: this.execution?.id?.key };
-    if (!this.attempt) return reportDeadLetter(this.consumer, deadLetter);
-    this.attempt.deadLetter = deadLetter;
-    return true;
+    return isRpcRefusal(error);
   }
 }
 

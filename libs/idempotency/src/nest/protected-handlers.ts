@@ -75,7 +75,7 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
     for (const consumer of consumers) {
       this.register(consumer.handler, (context) => new ProtectedMessage(engine, consumer, context));
     }
-    settleBrokerMessages(modules, engine, consumers);
+    settleBrokerMessages(modules, engine, consumers, handlers);
     leadGlobalInterceptors(config, this);
     // As early as possible, to precede the hooks of plugins. A testing module has no adapter yet.
     holdFastifyAnswers(adapterHost.httpAdapter);

@@ -20,6 +20,12 @@ export const FENCE = '22012';
  */
 const TRANSIENT = /^(40001|40003|40P01|55P03|57014|53[0-3]..|58030|08[^P]..|57P0.|25P0[34])$/;
 
+/**
+ * A table, column, schema or right is missing, a table is not in a usable state, or a file is lost
+ * or corrupt. An operator can mend these, and they are no fault of the request's.
+ */
+const BROKEN_STORE = /^(3F|42|55|58|XX)/;
+
 /** An error and its causes. A data layer keeps the driver's error under a name of its own. */
 export function* causesOf(error: unknown): Generator<PgError> {
   for (let depth = 0; typeof error === 'object' && error && depth < 8; depth++) {
@@ -61,6 +67,7 @@ export function refusalOf(what: string, error: unknown): IdempotencyException {
     !state ||
     state === READ_ONLY ||
     state === STATEMENT_IS_GONE ||
+    BROKEN_STORE.test(state) ||
     lostRace ||
     isTransient(error)
   )

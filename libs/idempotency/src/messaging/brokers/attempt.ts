@@ -1,18 +1,13 @@
-import type { ExecutionContext } from '@nestjs/common';
+import type { DeadLetter } from '../dead-letter.js';
 
-/** Why a message failed, in the terms of `onDeadLetter`. */
-export interface DeadLetter {
-  error: unknown;
-  context: ExecutionContext;
-  key?: string;
-}
-
-/** What one handler made of one delivery, for the code that answers the broker. */
+/** What happened while one handler had one message. Each member has one writer. */
 export interface Attempt {
-  /** The commit, or the failure as it was before any filter. Absent if the interceptor never ran. */
-  ending?: 'committed' | DeadLetter;
-  deadLetter?: DeadLetter;
-  /** The handler, a guard or a filter has rejected the message by hand. */
+  /** From `watchGuards`. */
+  hasPassedGuards?: true;
+  guardFailure?: { error: unknown; isRefusal: boolean };
+  /** From `ProtectedMessage`: the commit, or the failure as it was before any filter. */
+  ending?: 'committed' | (DeadLetter & { isPermanent: boolean });
+  /** From the broker: the handler, a guard or a filter has rejected the message by hand. */
   rejection?: { requeue: boolean };
 }
 

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { ignore } from '../../core/async.js';
+import { ignore, LATE, within } from '../../core/async.js';
+import type { Engine } from '../../core/engine.js';
 
 const FIRST_PAUSE_MS = 500;
 const MAX_PAUSE_MS = 30_000;
@@ -7,20 +8,24 @@ const MAX_PAUSE_MS = 30_000;
 const MAX_STORE_PAUSE_MS = 4_000;
 /** How often the store is tried while it refuses everything, however many messages wait. */
 const PROBE_MS = 500;
+const STORE_CHECK_MS = 5_000;
 
 /** Where the messages of one server wait. Each wait ends early when its `signal` aborts. */
 export class Backlog {
+  /** What the latest look at the store found. */
+  wasStoreAway = false;
   private running = 0;
   private readonly forTurn = new Line();
   private readonly forStore = new Line();
   private probes?: NodeJS.Timeout;
 
-  constructor(private readonly maxInFlight: number) {}
+  constructor(private readonly engine: Engine) {}
 
-  /** Runs `attempt` when there is room. Resolves to nothing if `signal` aborts during the wait. */
+  /** Runs `attempt` when there is room. Resolves to nothing if `signal` aborts before that. */
   async inTurn<T>(signal: AbortSignal, attempt: () => Promise<T>): Promise<T | undefined> {
+    if (signal.aborted) return undefined;
     // Half, so that a queue with no prefetch limit leaves room for HTTP.
-    if (this.running < this.maxInFlight / 2) this.running++;
+    if (this.running < this.engine.inFlight.max / 2) this.running++;
     else if (!(await this.forTurn.join(signal))) return undefined;
     try {
       return await attempt();
@@ -43,8 +48,16 @@ export class Backlog {
     await this.forStore.join(signal);
   }
 
+  async isStoreAway(): Promise<boolean> {
+    const lookup = this.engine
+      .store()
+      .then((store) => store.find({ clientId: 'consumer:any', key: 'any' }));
+    return (this.wasStoreAway = (await within(STORE_CHECK_MS, lookup).catch(() => LATE)) === LATE);
+  }
+
   /** The store has taken a message. Two follow it, so the pace doubles until it refuses again. */
   madeProgress(): void {
+    this.wasStoreAway = false;
     this.forStore.callNext();
     this.forStore.callNext();
   }

@@ -20,6 +20,8 @@ export interface Broker<Context extends object = object> {
   deferAcks(context: Context, attempt: Attempt): Context;
   /** `abort` is called when the broker wants the message back, or has taken it. */
   track(context: Context, abort: (reason: unknown) => void): Delivery<Context>;
+  /** Rejects if the broker would discard a message that is dropped now. */
+  assertKeepsDeadLetters?(): Promise<void>;
   /** Resolves once closing the connection can lose no message. */
   beforeClose?(): Promise<void>;
 }

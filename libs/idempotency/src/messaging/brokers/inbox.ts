@@ -1,14 +1,11 @@
 import { from, type Observable, of, throwError } from 'rxjs';
-import { LATE, within } from '../../core/async.js';
 import type { Engine } from '../../core/engine.js';
-import { consumerScope } from '../../core/identity.js';
-import { contained } from '../../core/log.js';
+import { contained, logError } from '../../core/log.js';
 import { runHandler, type Subscriber, type HandlerResult, skipped } from './run-handler.js';
 import { Backlog } from './backlog.js';
 import { type Broker, type Delivery, type Message, type Verdict, VERDICTS } from './broker.js';
 import { reportDeadLetter } from '../dead-letter.js';
 
-const STORE_CHECK_MS = 5_000;
 const STOPPING = new Error('The app is shutting down, so the message is left to the broker.');
 
 /** The deliveries that one server has not answered yet. */
@@ -18,10 +15,10 @@ export class Inbox {
   private isClosing = false;
 
   constructor(
-    readonly engine: Engine,
+    private readonly engine: Engine,
     readonly broker: Broker,
   ) {
-    this.backlog = new Backlog(engine.inFlight.max);
+    this.backlog = new Backlog(engine);
     engine.stopping.addEventListener('abort', () => this.endWaits());
   }
 
@@ -106,62 +103,73 @@ class Settlement {
       // The sender of a request is waiting, and may be a handler that holds a turn.
       const verdict = await (this.isRequest ? tryOnce() : backlog.inTurn(signal, tryOnce));
       if (!verdict) return 'wait';
-      if (verdict !== 'wait') backlog.madeProgress();
+      // A request that has failed says nothing of the store.
+      if (this.isRequest ? verdict === 'done' : verdict !== 'wait') backlog.madeProgress();
       if (verdict === 'done' || verdict === 'drop') return verdict;
 
+      // A redelivery would run the handlers that have succeeded again, so the retry stays here.
+      const redelivers = delivery.redelivers && !this.results.some(isDone);
+      // A message that was given back after a long wait starts again with short pauses.
+      const forgiven = redelivers ? 0 : Math.max(delivery.attempts - 1, 0);
       if (verdict === 'wait') await backlog.afterStoreFault(++faults, signal);
-      else if (delivery.redelivers) await backlog.afterFailure(this.attempts, signal);
-      else await backlog.afterFailure(this.attempts - Math.max(delivery.attempts - 1, 0), signal);
-      if (signal.aborted || (verdict === 'retry' && delivery.redelivers)) return verdict;
+      else await backlog.afterFailure(this.attempts - forgiven, signal);
+      if (signal.aborted || (verdict === 'retry' && redelivers)) return verdict;
     }
   }
 
   private async tryOnce(): Promise<Verdict> {
-    this.results = await this.deliver();
-    if (worstOf(this.results) === 'retry') {
-      if (await this.isStoreAway()) return 'wait';
-      this.attempts++;
-      for (const result of this.results) {
-        const { maxAttempts = this.delivery.maxAttempts } = result.consumer.options;
-        if (result.verdict === 'retry' && this.attempts >= maxAttempts) result.verdict = 'drop';
-      }
+    const { backlog } = this.inbox;
+    const beganInOutage = backlog.wasStoreAway;
+    this.results = await Promise.all(
+      this.subscribers.map((one, index) => this.deliver(one, index)),
+    );
+    const worst = worstOf(this.results);
+    const blamesMessage = worst === 'retry' || (worst === 'drop' && !this.isRequest);
+    // An outage also breaks guards and handlers, which may pass it on as a refusal of their own.
+    if (blamesMessage && ((await backlog.isStoreAway()) || beganInOutage)) return 'wait';
+    if (worst === 'retry') this.attempts++;
+    for (const result of this.results) {
+      const { maxAttempts = this.delivery.maxAttempts } = result.consumer.options;
+      if (result.verdict === 'retry' && this.attempts >= maxAttempts) result.verdict = 'drop';
     }
     const verdict = worstOf(this.results);
     // Dead letters are reported only once no other handler needs the message again.
-    if (verdict !== 'drop') return verdict;
-    for (const { consumer, deadLetter } of this.results) {
-      if (deadLetter && !(await reportDeadLetter(consumer, deadLetter))) return 'wait';
-    }
-    return 'drop';
+    return verdict === 'drop' && !(await this.reportDeadLetters()) ? 'wait' : verdict;
   }
 
-  private async deliver(): Promise<HandlerResult[]> {
-    const { subscribers, delivery, isRequest } = this;
-    const skip = (verdict: Verdict, error: unknown): HandlerResult[] =>
-      subscribers
-        .filter(({ isDecorated }) => isDecorated)
-        .map(({ consumer }) => skipped(consumer, this.message, verdict, error));
-    if (delivery.isLastChance) {
-      return skip('drop', new Error('Crashes or lost connections have used up its deliveries.'));
-    }
+  private async deliver(subscriber: Subscriber, index: number): Promise<HandlerResult> {
+    const { delivery } = this;
+    const earlier = this.results.at(index);
+    if (earlier && isDone(earlier)) return earlier;
     let { message } = this;
-    try {
-      if (this.results.length > 0) message = await delivery.fresh(this.attempts);
-    } catch (error) {
-      return skip('retry', error);
+    if (delivery.isLastChance) {
+      const error = new Error('Crashes or lost connections have used up its deliveries.');
+      return skipped(subscriber.consumer, message, 'drop', error);
     }
-    return Promise.all(
-      subscribers.map((subscriber) =>
-        runHandler(this.inbox.broker, subscriber, message, isRequest),
-      ),
-    );
+    try {
+      // A change to the payload must not reach the fingerprint of another attempt or handler.
+      if (earlier || index > 0) message = await delivery.fresh(this.attempts);
+    } catch (error) {
+      return skipped(subscriber.consumer, message, 'retry', error);
+    }
+    return runHandler(this.inbox.broker, subscriber, message, this.isRequest);
   }
 
-  /** An outage also breaks guards, and handlers that wrap its errors in their own. */
-  private async isStoreAway(): Promise<boolean> {
-    const id = { clientId: consumerScope(this.subscribers[0].consumer.name), key: 'any' };
-    const lookup = this.inbox.engine.store().then((store) => store.find(id));
-    return (await within(STORE_CHECK_MS, lookup).catch(() => LATE)) === LATE;
+  /** Reports one for each consumer. Resolves to false if the message must stay, or it would be lost. */
+  private async reportDeadLetters(): Promise<boolean> {
+    const failed = this.results.filter(({ deadLetter }) => deadLetter);
+    try {
+      if (failed.length > 0) await this.inbox.broker.assertKeepsDeadLetters?.();
+    } catch (error) {
+      logError('A dead letter stays in its queue', error);
+      return false;
+    }
+    for (const { consumer, deadLetter } of new Map(
+      failed.map((one) => [one.consumer, one]),
+    ).values()) {
+      if (!(await reportDeadLetter(consumer, deadLetter!))) return false;
+    }
+    return true;
   }
 
   private replyFor(verdict: Verdict): Observable<unknown> {
@@ -176,6 +184,10 @@ class Settlement {
       () => (this.signal.reason as unknown) ?? new Error('The message will be delivered again.'),
     );
   }
+}
+
+function isDone({ verdict }: HandlerResult): boolean {
+  return verdict === 'done';
 }
 
 function worstOf(results: HandlerResult[]): Verdict {

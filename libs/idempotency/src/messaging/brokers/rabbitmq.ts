@@ -1,11 +1,12 @@
 import { hash } from 'node:crypto';
 import { Activity, ignore } from '../../core/async.js';
-import { logError } from '../../core/log.js';
+import { contained, logError } from '../../core/log.js';
 import {
   type Broker,
   type Delivery,
   type Deserializer,
   replacing,
+  type Verdict,
   withMethodsOf,
 } from './broker.js';
 import type { RmqChannel, RmqContext, RmqMessage } from '../envelope.js';
@@ -19,7 +20,12 @@ export interface RmqServer {
     deadLetterRoutingKey?: string;
     arguments?: Record<string, unknown>;
   };
+  options: { exchange?: string };
   deserializer: Deserializer;
+  unwrap(): { connection: { createChannel(): Promise<RmqChannel> } };
+  setupChannel(channel: RmqChannel, callback: (error?: unknown) => void): Promise<void>;
+  handleEvent(pattern: string, packet: object, context: RmqContext): Promise<unknown>;
+  close(): unknown;
   parseMessageContent(content: Buffer): unknown;
 }
 
@@ -27,32 +33,56 @@ export interface RmqServer {
 const DELIVERY_COUNT = 'x-delivery-count';
 /** The delivery limit of a quorum queue that names none, from RabbitMQ 4 on. */
 const DEFAULT_LIMIT = 20;
+const NOT_FOUND = 404;
 /** Half the default `consumer_timeout`, after which RabbitMQ closes the channel for good. */
 const MAX_HOLD_MS = 15 * 60_000;
 /** Bounds the memory for messages that were given back and then ended on another instance. */
 const MAX_REMEMBERED = 10_000;
 
 /**
- * A quorum queue counts every return of a message, by `nack` or by a closed channel, and drops it
+ * A quorum queue counts the returns of a message, also by a closed channel, and drops it
  * past a limit that a policy can set unseen. So a message is returned once at most, unless a
  * dead-letter exchange would catch it. After that it is retried here, or replaced by a copy.
  */
 export class RabbitMq implements Broker<RmqContext> {
   private readonly settings: Record<string, unknown>;
-  private readonly hasExchange: boolean;
+  /** Where the queue sends its dead letters. */
+  private readonly exchange?: string;
+  private readonly routingKey?: string;
+  /** What Nest has taken for events, and so will not answer. */
+  private readonly events = new WeakSet<RmqContext>();
   /** Messages that need a copy, should they still be here when the channel closes. */
   private readonly needingCopy = new Activity();
   private readonly attemptsOfReturned = new Map<string, number>();
   private subscription?: Subscription;
 
   constructor(private readonly server: RmqServer) {
-    const { deadLetterExchange, deadLetterRoutingKey, arguments: rest } = server.queueOptions;
-    this.settings = {
-      'x-dead-letter-exchange': deadLetterExchange,
-      'x-dead-letter-routing-key': deadLetterRoutingKey,
-      ...rest,
+    const { deadLetterExchange, deadLetterRoutingKey, arguments: settings } = server.queueOptions;
+    this.settings = settings ?? {};
+    this.exchange = deadLetterExchange ?? (settings?.['x-dead-letter-exchange'] as string);
+    this.routingKey = deadLetterRoutingKey ?? (settings?.['x-dead-letter-routing-key'] as string);
+
+    const handleEvent = server.handleEvent.bind(server);
+    server.handleEvent = (pattern, packet, context) => {
+      this.events.add(context);
+      return handleEvent(pattern, packet, context);
     };
-    this.hasExchange = this.settings['x-dead-letter-exchange'] !== undefined;
+    const setupChannel = server.setupChannel.bind(server);
+    server.setupChannel = async (channel, callback) => {
+      try {
+        await this.assertKeepsDeadLetters();
+      } catch (error) {
+        await contained('Closing the server', () => server.close());
+        return callback(error);
+      }
+      // Only the start is checked: failing a reconnection would stop the consumer unnoticed.
+      server.setupChannel = setupChannel;
+      return setupChannel(channel, callback);
+    };
+  }
+
+  private get hasExchange(): boolean {
+    return typeof this.exchange === 'string';
   }
 
   problem(hasDeadLetterHook: boolean): string | undefined {
@@ -73,9 +103,27 @@ export class RabbitMq implements Broker<RmqContext> {
     );
   }
 
+  async assertKeepsDeadLetters(): Promise<void> {
+    const { server, exchange, routingKey = '' } = this;
+    // Nest declares the server's own exchange.
+    if (!this.hasExchange || (exchange && exchange === server.options.exchange)) return;
+    try {
+      // A failed check closes its channel. The exchange with no name routes by queue name.
+      const channel = await server.unwrap().connection.createChannel();
+      channel.once('error', ignore);
+      await (exchange ? channel.checkExchange(exchange) : channel.checkQueue(routingKey));
+      await channel.close();
+    } catch (cause) {
+      if ((cause as { code?: number }).code !== NOT_FOUND) return;
+      const target = exchange ? `exchange "${exchange}"` : `queue "${routingKey}"`;
+      const advice = exchange ? 'Declare it, and bind a queue to it.' : 'Declare it.';
+      const reason = `RabbitMQ would discard the dead letters of "${server.queue}"`;
+      throw new Error(`${reason}: the ${target} does not exist. ${advice}`, { cause });
+    }
+  }
+
   isRequest(context: RmqContext): boolean {
-    const { replyTo, correlationId } = context.getMessage().properties;
-    return !!replyTo && !!correlationId;
+    return !this.events.has(context) && !!context.getMessage().properties.replyTo;
   }
 
   deferAcks(context: RmqContext, attempt: Attempt): RmqContext {
@@ -108,17 +156,23 @@ export class RabbitMq implements Broker<RmqContext> {
     const deadline = setTimeout(abort, MAX_HOLD_MS, new Error('The message was held too long.'));
     if (needsCopy) this.needingCopy.begin();
 
-    const giveBack = async (attempts: number, isStopping: boolean): Promise<void> => {
+    const redelivers = fields.redelivered
+      ? hasExchange && count > 0 && count < limit
+      : hasSpareReturn;
+    const giveBack = async (
+      verdict: Verdict,
+      attempts: number,
+      isStopping: boolean,
+    ): Promise<void> => {
       if (attempts > 1) this.remember(message, attempts);
+      // From RabbitMQ 4.3 on, `reject` counts as a failed delivery and `nack` does not.
+      if (verdict === 'retry' && redelivers && !isStopping) return channel.reject(message, true);
       // It would come straight back here.
       if (isStopping && needsCopy) await subscription.cancel();
       if (needsCopy && (await this.copy(channel, message))) return channel.ack(message);
       // Closing the channel returns it to the queue as well.
       if (!isStopping) channel.nack(message, false, true);
     };
-    const redelivers = fields.redelivered
-      ? hasExchange && count > 0 && count < limit
-      : hasSpareReturn;
 
     return {
       attempts: earlier,
@@ -136,10 +190,7 @@ export class RabbitMq implements Broker<RmqContext> {
         try {
           if (verdict === 'done') channel.ack(message);
           else if (verdict === 'drop') channel.nack(message, false, false);
-          else if (subscription.isClosed) return;
-          else if (verdict === 'retry' && redelivers && !isStopping) {
-            channel.nack(message, false, true);
-          } else await giveBack(attempts, isStopping);
+          else if (!subscription.isClosed) await giveBack(verdict, attempts, isStopping);
         } finally {
           if (needsCopy) this.needingCopy.end();
         }
@@ -162,8 +213,7 @@ export class RabbitMq implements Broker<RmqContext> {
 
   /** A copy has the queue's name for a routing key, which a dead-letter exchange may not route. */
   private canCopy({ fields }: RmqMessage): boolean {
-    const hasOwnKey = this.settings['x-dead-letter-routing-key'] !== undefined;
-    return !this.hasExchange || hasOwnKey || fields.routingKey === this.server.queue;
+    return !this.hasExchange || !!this.routingKey || fields.routingKey === this.server.queue;
   }
 
   /** Publishes it to the end of its queue, and resolves to whether the broker has confirmed that. */

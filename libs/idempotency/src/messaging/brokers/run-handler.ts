@@ -1,10 +1,12 @@
 import { ExecutionContextHost } from '@nestjs/core/helpers/execution-context-host.js';
 import { isObservable, lastValueFrom, toArray } from 'rxjs';
-import { IdempotencyException, messageOf } from '../../core/exception.js';
-import type { Broker, Message, Verdict } from './broker.js';
+import { IdempotencyException } from '../../core/exception.js';
+import { enterScope } from '../../core/scope.js';
 import type { Consumer } from '../consumer.js';
+import type { DeadLetter } from '../dead-letter.js';
 import { asksForRedelivery } from '../envelope.js';
-import { type DeadLetter, type Attempt, attemptsByContext } from './attempt.js';
+import { type Attempt, attemptsByContext } from './attempt.js';
+import type { Broker, Message, Verdict } from './broker.js';
 
 /** A handler as Nest's server calls it: with its guards, interceptors and exception filters. */
 export interface Listener {
@@ -30,9 +32,6 @@ export interface HandlerResult {
   deadLetter?: DeadLetter;
 }
 
-/** What Nest's default filter makes of every exception but an `RpcException`. */
-const UNEXPECTED = 'Internal server error';
-
 /** Hands a message to one handler, and judges how that ended. */
 export async function runHandler(
   broker: Broker,
@@ -43,10 +42,14 @@ export async function runHandler(
   const attempt: Attempt = {};
   const context = broker.deferAcks(message[1], attempt);
   attemptsByContext.set(context, attempt);
-  const [replies] = await Promise.allSettled([listener(message[0], context).then(repliesOf)]);
-  const error: unknown = replies.status === 'rejected' ? replies.reason : undefined;
-  const { ending, rejection } = attempt;
+  const [replies] = await Promise.allSettled([
+    enterScope(context, () => listener(message[0], context).then(repliesOf)),
+  ]);
+  const filtered: unknown = replies.status === 'rejected' ? replies.reason : undefined;
+  const { hasPassedGuards, guardFailure, ending, rejection } = attempt;
+  if (ending === 'committed') return { consumer, replies, verdict: 'done' };
 
+  const error = (ending ?? guardFailure)?.error ?? filtered;
   const result = (verdict: Verdict, deadLetter?: DeadLetter): HandlerResult => ({
     consumer,
     replies,
@@ -55,24 +58,20 @@ export async function runHandler(
   });
   const because = (reason: string): DeadLetter =>
     deadLetterOf(consumer, [message[0], context], new Error(reason, { cause: error }));
-
-  if (ending === 'committed') return result('done');
-  const wantsItAgain = rejection?.requeue || asksForRedelivery(error);
-  const again = (): HandlerResult =>
+  const retry = (): HandlerResult =>
     result('retry', ending ?? because('The message keeps failing.'));
-  // This comes before a filter's rejection, which was written for the handler's own errors.
-  if (isTransient(ending?.error) && (wantsItAgain || !isRequest)) return result('wait');
-  if (wantsItAgain) return again();
-  if (attempt.deadLetter) return result('drop', attempt.deadLetter);
-  if (rejection) {
-    return result('drop', isDecorated ? because('The message was rejected by hand.') : undefined);
-  }
-  if (!isDecorated && replies.status === 'fulfilled') return result('done');
-  if (isDecorated && !ending && !isUnexpected(error)) {
-    return result('drop', because('A guard refused the message.'));
-  }
+
+  const wantsRetry = rejection?.requeue || asksForRedelivery(filtered);
+  // These two come before a filter's rejection, which was written for the handler's own errors.
+  if (isStoreFault(error) && (wantsRetry || !isRequest)) return result('wait');
+  if (guardFailure?.isRefusal) return result('drop', because('A guard refused the message.'));
+  if (wantsRetry) return retry();
+  if (ending?.isPermanent) return result('drop', ending);
+  if (hasPassedGuards && rejection)
+    return result('drop', because('The message was rejected by hand.'));
+  if (hasPassedGuards && !isDecorated && replies.status === 'fulfilled') return result('done');
   // The sender of a request is told, and must not find that it ran later after all.
-  return isRequest ? result('drop') : again();
+  return isRequest ? result('drop') : retry();
 }
 
 /** The result for a message that no handler was given. */
@@ -97,14 +96,8 @@ function deadLetterOf({ handler }: Consumer, message: Message, error: unknown): 
   return { error, context };
 }
 
-/** The store is away or busy. A timeout can be retried too, but may be the message's own fault. */
-function isTransient(error: unknown): boolean {
-  return (
-    error instanceof IdempotencyException && error.retryable && error.code !== 'idempotency_timeout'
-  );
-}
-
-/** Tells a guard that broke, as when its database is down, from one that said no. */
-function isUnexpected(error: unknown): boolean {
-  return error instanceof Error || messageOf(error) === UNEXPECTED;
+/** The store is away or busy. Other errors can be retried too, but may be the message's own fault. */
+function isStoreFault(error: unknown): boolean {
+  if (!(error instanceof IdempotencyException)) return false;
+  return error.code === 'idempotency_unavailable' || error.code === 'idempotency_key_in_flight';
 }

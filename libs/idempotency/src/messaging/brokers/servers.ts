@@ -1,11 +1,12 @@
 import type { ModulesContainer } from '@nestjs/core';
 import type { Observable } from 'rxjs';
 import type { Engine } from '../../core/engine.js';
-import { cannotProtect } from '../../transport/handler.js';
+import { cannotProtect, type Handler } from '../../transport/handler.js';
 import { metadata, NEST } from '../../transport/metadata.js';
 import type { Listener, Subscriber } from './run-handler.js';
 import type { Broker } from './broker.js';
-import type { Consumer } from '../consumer.js';
+import { type Consumer, isEventHandler } from '../consumer.js';
+import { watchGuards } from './guard-watch.js';
 import { Kafka, type KafkaServer } from './kafka.js';
 import { RabbitMq, type RmqServer } from './rabbitmq.js';
 import { Inbox } from './inbox.js';
@@ -27,19 +28,23 @@ export function settleBrokerMessages(
   modules: ModulesContainer,
   engine: Engine,
   consumers: Consumer[],
+  handlers: Handler[],
 ): void {
+  if (consumers.length === 0) return;
   const registry = modules as { getRpcTargetRegistry?(): Observable<Server> };
   if (!registry.getRpcTargetRegistry) return assertNoBroker(consumers);
+  // An undecorated event handler can share its messages with a consumer.
+  for (const handler of handlers) {
+    if (handler.isMessageHandler && (handler.options || isEventHandler(handler)))
+      watchGuards(handler);
+  }
   registry.getRpcTargetRegistry().subscribe((server) => {
-    const broker = consumers.length > 0 && brokerOf(server);
-    if (!broker) return;
-    const inbox = new Inbox(engine, broker);
-    const close = server.close.bind(server);
-    server.close = () => inbox.close(close);
+    // Goes by the server's members, because an app can give a server any `transportId`.
+    if (!('queueOptions' in server || 'groupId' in server)) return;
     const listen = server.listen.bind(server);
     server.listen = (callback) => {
       try {
-        wrapListeners(server.getHandlers(), inbox, consumers);
+        wrapListeners(server, engine, consumers);
       } catch (error) {
         return callback(error);
       }
@@ -60,18 +65,21 @@ function assertNoBroker(consumers: Consumer[]): void {
   throw cannotProtect(exposed.handler.label, why);
 }
 
-/** Goes by the server's members, because an app can give a server any `transportId`. */
-function brokerOf(server: object): Broker | undefined {
-  if ('queueOptions' in server) return new RabbitMq(server as RmqServer);
-  if ('groupId' in server) return new Kafka(server as KafkaServer);
-  return undefined;
+function openInbox(server: Server, engine: Engine): Inbox {
+  const broker: Broker =
+    'queueOptions' in server
+      ? new RabbitMq(server as Server & RmqServer)
+      : new Kafka(server as Server & KafkaServer);
+  const inbox = new Inbox(engine, broker);
+  const close = server.close.bind(server);
+  server.close = () => inbox.close(close);
+  return inbox;
 }
 
-function wrapListeners(
-  listeners: Map<unknown, Listener>,
-  inbox: Inbox,
-  consumers: Consumer[],
-): void {
+/** Leaves a server alone if no consumer listens on it. */
+function wrapListeners(server: Server, engine: Engine, consumers: Consumer[]): void {
+  const listeners = server.getHandlers();
+  let opened: Inbox | undefined;
   for (const [pattern, head] of listeners) {
     const chain = chainOf(head);
     // Nest tags each listener with its decorator's `extras`.
@@ -80,6 +88,7 @@ function wrapListeners(
     );
     const first = owners.find((consumer) => consumer);
     if (!first) continue;
+    const inbox = (opened ??= openInbox(server, engine));
     const subscribers = chain.map((listener, index): Subscriber => {
       const consumer = owners[index] ?? first;
       const problem = inbox.broker.problem(!!consumer.options.onDeadLetter);
@@ -95,6 +104,5 @@ function wrapListeners(
 
 /** Nest chains the event handlers of one pattern. */
 function chainOf(listener: Listener): Listener[] {
-  const { isEventHandler, next } = listener;
-  return [listener, ...(isEventHandler && next ? chainOf(next) : [])];
+  return [listener, ...(listener.isEventHandler && listener.next ? chainOf(listener.next) : [])];
 }

@@ -1,3 +1,4 @@
+import { unavailable } from '../../core/exception.js';
 import { KeyTable } from './key-table.js';
 import { KEYS, STEPS } from './migration.js';
 import type { Database } from '../connection/pg.js';
@@ -23,12 +24,16 @@ export class Tables {
 
   /** Looks again if it was missing, since a migration may have run. The error names the fix. */
   async requireSteps(): Promise<StepTable> {
-    return (this.steps ??= new StepTable(await this.openSteps(), this.keys.table));
+    try {
+      return (this.steps ??= new StepTable(await this.openSteps(), this.keys.table));
+    } catch (error) {
+      throw unavailable('The store cannot keep steps', error);
+    }
   }
 
   async findSteps(): Promise<StepTable | undefined> {
-    await this.requireSteps().catch((error: unknown) => {
-      if (error instanceof UnsafeTableError) throw error;
+    await this.requireSteps().catch(({ cause }: Error) => {
+      if (cause instanceof UnsafeTableError) throw cause;
     });
     return this.steps;
   }
