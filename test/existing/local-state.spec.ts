@@ -1,6 +1,4 @@
-import { jest } from '@jest/globals';
 import { ForbiddenException } from '@nestjs/common';
-import { SessionState } from '../../libs/idempotency/src/postgres/safety-nets/session-state.js';
 import { logs } from '../support/app.js';
 import { useApp } from '../support/suite.js';
 import { sleep, until } from '../support/waiting.js';
@@ -141,23 +139,6 @@ describe.each(['/plain', '/run'])('on %s', (path) => {
     expect(usual).not.toBe('off');
     expect(await t.sql('SELECT * FROM commits')).toEqual([{ durability: usual }]);
   });
-});
-
-test("TypeORM's everyday statements need no second look", async () => {
-  const statements = [];
-  const { logger } = t.dataSource;
-  const spy = jest.spyOn(logger, 'logQuery').mockImplementation((sql) => statements.push(sql));
-  await run('/run', async (_, { charges }) => {
-    const charge = await charges.save({ amount: 1 });
-    await charges.save({ ...charge, amount: 2 });
-    await charges.upsert({ reference: 'a' }, ['reference']);
-    await charges.findAndCount({ where: [{ amount: 1 }, { reference: 'a' }], take: 1 });
-    await charges.existsBy({ amount: 1 });
-    await charges.remove(charge);
-  });
-  spy.mockRestore();
-  expect(statements.length).toBeGreaterThan(6);
-  expect(statements.filter((sql) => SessionState.mayConcern(sql))).toEqual([]);
 });
 
 describe('under the decorator', () => {

@@ -47,7 +47,7 @@ class Card {
   @Exclude() number = '4242';
 }
 const { result } = await t.idempotency.run({ consumer: 'cards', key: 1 }, () => new Card());
-assert.deepEqual(result, { brand: 'visa' });
+assert.deepEqual({ ...result }, { brand: 'visa' });
 
 const decline = () => Promise.reject(new ForbiddenException());
 const rows = async () =>

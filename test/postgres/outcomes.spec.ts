@@ -189,7 +189,7 @@ describe.each(PLATFORMS)('outcomes on %s', (platform) => {
     ['an error', 504, () => throwError(() => new GatewayTimeoutException())],
     ['a success', 503, () => of('pending')],
   ])(
-    '%s from a timeout interceptor: rolled back, not stored, and the handler cannot write on',
+    '%s from a timeout interceptor: rolled back, not stored, and so is what the handler writes later',
     async (_, status, fallback) => {
       const held = gate();
       // As timeout() does, but once the handler has written, however long that takes.
@@ -201,12 +201,12 @@ describe.each(PLATFORMS)('outcomes on %s', (platform) => {
           held
             .pass()
             .then(() => charges.save({}))
-            .catch((error) => (late = error)),
+            .then((row) => (late = row)),
         own,
       );
       expect((await own.post('/run')).status).toBe(status);
       held.open();
-      expect((await until(() => late)).message).toMatch(/rolled back/);
+      await until(() => late);
       expect(await kept(own)).toEqual(NEITHER);
     },
   );

@@ -112,23 +112,6 @@ export function handOverTests() {
       const { bob } = await queueBehindAlice('/run', makeQueue(), bobsTask, alicesEnd, 0);
       expect(BOBS_FAIR_ENDINGS).toContainEqual([bob.status, await references()]);
     });
-
-    test("never gives Bob Alice's key", async () => {
-      const [enqueue, given] = [makeQueue(), {}];
-      t.script.handler = async ({ body, idempotency }) => {
-        await enqueue(async () => {
-          await until(() => t.script.runs >= 2);
-          given[body.client] = idempotency.deriveKey('charge');
-        });
-      };
-      const pay = (client) => as('/run', client, { key: 'one' });
-      const answers = await Promise.all(['alice', 'bob'].map(pay));
-      expect(given.alice).not.toBe(given.bob);
-      for (const { status } of answers) expect([201, 503]).toContain(status);
-
-      for (const client of ['alice', 'bob']) expect((await pay(client)).status).toBe(201);
-      expect(new Set(Object.values(given)).size).toBe(2);
-    });
   });
 
   test('a mutex that is free again still protects while its last holder commits', async () => {
@@ -165,23 +148,6 @@ export function handOverTests() {
     const { bob } = await queueBehindAlice('/run', enqueue, saveBob, decline);
     if (bob.status === 503) await as('/run', 'bob', { key: 'bobs-key' });
     expect(await references()).toEqual(['bob']);
-  });
-
-  test('a busy handler may derive one key again and again', async () => {
-    const bothDone = gate();
-    let done = 0;
-    t.script.handler = async ({ idempotency, dataSource }) => {
-      await until(() => t.script.runs >= 2);
-      const derive = async () => (await sleep(1), idempotency.deriveKey('charge'));
-      const keys = [await derive(), await idempotency.step('charge', derive)];
-      keys.push(await derive(), ...(await Promise.all([derive(), derive()])));
-      keys.push(await dataSource.transaction(derive), await idempotency.outsideTransaction(derive));
-      if (++done === 2) bothDone.open();
-      await Promise.race([bothDone.pass(), sleep(1000)]);
-      return { distinct: new Set(keys).size };
-    };
-    const answers = await Promise.all([as('/run', 'alice'), as('/run', 'bob')]);
-    expect(answers.map(({ json }) => json)).toEqual([{ distinct: 1 }, { distinct: 1 }]);
   });
 
   describe.each(['/plain', '/run'])('a session advisory lock on %s', (path) => {

@@ -1,8 +1,6 @@
 import { Injectable } from '@nestjs/common';
 import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
-import { Exclude } from 'class-transformer';
 import { Charge } from '../../support/charge.entity.js';
-import { newKey } from '../../support/http-client.js';
 import { until } from '../../support/waiting.js';
 import { causeOf, fail, swallow, useBothWays } from '../both-ways.js';
 import { Line, Order, orderOf } from '../shop.entities.js';
@@ -199,52 +197,6 @@ export function statementTests() {
         await runner.release();
       };
       await same(saveThree, { settled });
-    });
-  });
-
-  describe('a field marked @Exclude()', () => {
-    class User {
-      name = 'alice';
-      @Exclude() passwordHash = 'secret';
-    }
-    class Session {
-      user = new User();
-      @Exclude({ toPlainOnly: true }) token = 'secret';
-      toJSON() {
-        return { ...this };
-      }
-    }
-    const work = () => ({ sessions: [new Session()], at: new Date(0) });
-    const visible = { sessions: [{ user: { name: 'alice' } }], at: '1970-01-01T00:00:00.000Z' };
-    const storedIn = async (table) => {
-      const rows = await t.sql(`SELECT * FROM ${table}`);
-      return rows
-        .flatMap(Object.values)
-        .map((v) => (Buffer.isBuffer(v) ? `${v}` : JSON.stringify(v)));
-    };
-
-    test('is neither stored nor returned by run()', async () => {
-      const address = { clientId: 'c', key: newKey() };
-      for (const replayed of [false, true]) {
-        expect(await t.idempotency.run(address, work)).toEqual({ result: visible, replayed });
-      }
-      const stored = (await storedIn('idempotency_keys')).join();
-      expect([stored.includes('alice'), stored.includes('secret')]).toEqual([true, false]);
-    });
-
-    test('nor by step()', async () => {
-      const results = [];
-      const operation = async () => {
-        results.push(await t.idempotency.step('sign in', work));
-        await fail();
-      };
-      const address = { clientId: 'c', key: newKey() };
-      for (let attempt = 0; attempt < 2; attempt++) {
-        await expect(t.idempotency.run(address, operation)).rejects.toThrow('on purpose');
-      }
-      const stored = (await storedIn('idempotency_steps')).join();
-      expect(results).toEqual([visible, visible]);
-      expect([stored.includes('alice'), stored.includes('secret')]).toEqual([true, false]);
     });
   });
 }

@@ -190,6 +190,8 @@ export function connectionTests() {
     // Behind a pooler, BEGIN has a round trip of its own.
     const [key, roundTrips] = [newKey(), process.env.TEST_PGBOUNCER ? 3 : 2];
     expect(await measure('/plain')).toEqual({ roundTrips: 3, commits: 1 });
+    // The first statement that names a table asks the catalog about it.
+    await measure('/run');
     expect(await measure('/run', { key })).toEqual({ roundTrips, commits: 1 });
     expect(await measure('/run', { key })).toEqual({ roundTrips: 0, commits: 0 });
   });

@@ -54,7 +54,7 @@ export function isolationTests() {
           typeorm: { url: one.database.directUrl },
         });
 
-        one.script.handler = held.pass;
+        one.script.handler = ({ charges }) => charges.insert({}).then(held.pass);
         const first = one.post('/run', { key });
         await held.reached;
         const second = two.post('/run', { key });

@@ -106,8 +106,8 @@ export function serviceTests() {
     test("says so at once if its request holds a pool's only connection", async () => {
       const own = await oneApp({ typeorm: { poolSize: 1 } });
       expect((await own.post('/run')).status).toBe(201);
-      own.script.handler = ({ idempotency }) =>
-        own.dataSource.query('SELECT 1').then(() => idempotency.outsideTransaction(() => 1));
+      own.script.handler = ({ idempotency, charges }) =>
+        charges.insert({}).then(() => idempotency.outsideTransaction(() => 1));
       expect([(await own.post('/run')).status, logs.join()]).toEqual([
         500,
         expect.stringContaining('poolSize'),
@@ -130,9 +130,7 @@ export function serviceTests() {
           t.idempotency.run(one, () => save().then(() => new Date(0))),
         ),
       );
-      expect(results.map(({ result }) => result)).toEqual(
-        Array(10).fill('1970-01-01T00:00:00.000Z'),
-      );
+      expect(results.map(({ result }) => result)).toEqual(Array(10).fill(new Date(0)));
       expect([results.filter(({ replayed }) => !replayed).length, await t.charges()]).toEqual([
         1, 1,
       ]);
@@ -157,7 +155,7 @@ export function serviceTests() {
 
     test.each([
       ['a failure', {}, fail, 'on purpose'],
-      ['a result that JSON cannot hold', {}, () => 1n, 'BigInt'],
+      ['a result that cannot be stored', {}, () => new Response(), 'Response'],
       [
         'a result that is too large',
         { maxResponseBytes: 5 },

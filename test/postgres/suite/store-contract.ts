@@ -1,6 +1,6 @@
 import { storeContract } from 'nestjs-idempotency-keys/testing';
 import { DataSource } from 'typeorm';
-import { openStore } from '../../../libs/idempotency/src/typeorm/open-store.js';
+import { openStore } from '../../../libs/idempotency/src/nest/open-store.js';
 import { createDatabase } from '../../support/database.js';
 
 export function storeContractTests() {

@@ -102,8 +102,10 @@ export function transactionTests() {
   });
 
   describe('isolation', () => {
-    const level = ({ dataSource }) =>
-      dataSource.query('SHOW transaction_isolation').then(([row]) => row.transaction_isolation);
+    const level = async ({ dataSource }) => {
+      await dataSource.query('SELECT pg_current_xact_id()');
+      return (await dataSource.query('SHOW transaction_isolation'))[0].transaction_isolation;
+    };
 
     test("is the route's, else the data source's, else the database's", async () => {
       const database = await createDatabase();
@@ -205,39 +207,33 @@ export function transactionTests() {
     });
 
     test('leaves no row after a rollback', async () => {
-      let straggler;
+      let lateWork;
       const insertHundred = async (charges) => {
         for (let i = 0; i < 100; i++) await charges.insert({});
       };
       t.script.handler = ({ charges }) =>
-        Promise.all([refuse(), (straggler = insertHundred(charges))]);
+        Promise.all([refuse(), (lateWork = insertHundred(charges))]);
       expect((await t.post('/run')).status).toBe(400);
-      await expect(straggler).rejects.toThrow('rolled back');
+      await lateWork;
       expect(await t.charges()).toBe(0);
     });
 
-    test('throws for as long as the handler runs, and at least timeoutMs', async () => {
+    test('is rolled back for as long as the handler runs, and at least timeoutMs', async () => {
       const [own, events] = [await oneApp({ route: { timeoutMs: 500 } }), new EventEmitter()];
       const results = [];
-      const attempt = (charges) =>
-        charges
-          .insert({})
-          .then(
-            () => 'written',
-            () => 'refused',
-          )
-          .then((result) => results.push(result));
+      const attempt = async (charges, reference) =>
+        results.push(await charges.insert({ reference }));
       own.script.handler = async ({ charges }) => {
-        void once(events, 'long after').then(() => attempt(charges));
+        void once(events, 'long after').then(() => attempt(charges, 'long after'));
         await sleep(1300);
-        await attempt(charges);
+        await attempt(charges, 'in the handler');
       };
       expect((await own.post('/run')).status).toBe(503);
       await until(() => results.length === 1);
       await sleep(10);
       events.emit('long after');
       await until(() => results.length === 2);
-      expect(results).toEqual(['refused', 'written']);
+      expect(await own.sql('SELECT reference FROM charges')).toEqual([{ reference: 'long after' }]);
     });
   });
 }

@@ -36,6 +36,10 @@ export class Activity {
   private count = 0;
   private allDone?: Deferred<void>;
 
+  get isIdle(): boolean {
+    return this.count === 0;
+  }
+
   begin(): void {
     this.count++;
   }

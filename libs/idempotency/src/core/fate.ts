@@ -87,9 +87,8 @@ export function fateOf(ending: Ending, execution: Execution, storeIf?: StoreIf):
   if (!(ask(storeIf, { status, error }) ?? isFinalByDefault)) return 'release';
   if (how === 'returned' && isVerdict) return 'commit';
   const { unitOfWork } = execution;
-  return (isVerdict ? unitOfWork?.isLost : unitOfWork?.isTransient(error))
-    ? 'release'
-    : 'store failure';
+  if (unitOfWork?.isFailureFinal === false) return 'release';
+  return !isVerdict && unitOfWork?.isTransient(error) ? 'release' : 'store failure';
 }
 
 function ask(storeIf: StoreIf | undefined, failure: Failure): boolean | undefined {

@@ -1,26 +1,33 @@
 import type { IsolationLevel } from './store.js';
 
+/** A setting of the database, such as a tenant's `search_path`. */
+export type Setting = [name: string, value: string];
+
 export interface Terms {
   timeoutMs: number;
   isolationLevel?: IsolationLevel;
   /** The work may become a part of the execution that is making this call. */
   mayJoin: boolean;
+  /** What `settings()` gave for earlier work, which this one continues. */
+  settings?: readonly Setting[];
 }
 
 /**
- * What one execution writes, where the store can undo it. The claim that was requested with these
- * effects decides their fate.
+ * What one execution writes, where the store can undo it. The claim that was requested with it
+ * decides its fate.
  */
 export interface UnitOfWork {
-  /** They are a part of another execution's effects, and share their fate. */
+  /** It is a part of another execution's unit of work, and shares its fate. */
   readonly isNested: boolean;
-  /** Nothing more can be committed, for a reason that can pass. */
-  readonly isLost: boolean;
+  /** False after a lost connection or a safety net's refusal, when no failure may be stored. */
+  readonly isFailureFinal: boolean;
+  /** What the work has set for all its transactions. */
+  settings(): readonly Setting[];
   /** Runs the handler once. If it throws, its writes are undone. */
   attempt<T>(work: () => Promise<T>): Promise<T>;
   /** The answer is complete, so what starts from now on is no part of it. */
   close(): void;
-  /** Waits for work that is under way. Rejects if the effects cannot be kept. */
+  /** Waits for work that is under way. Rejects if the writes cannot be kept. */
   prepare(): Promise<void>;
   /** The execution has failed: undoes its writes now, and keeps those that follow. */
   undo(): void;

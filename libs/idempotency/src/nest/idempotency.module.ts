@@ -21,7 +21,7 @@ import { classFinder } from './find-classes.js';
 import { findDataSource } from './find-data-source.js';
 import { ProtectedHandlers } from './protected-handlers.js';
 import { validModuleOptions } from './validate-options.js';
-import { openStore } from '../typeorm/open-store.js';
+import { openStore } from './open-store.js';
 
 function createEngine(options: IdempotencyModuleOptions, modules: ModulesContainer): Engine {
   // Two would each wrap the data source, and their handlers would disagree on whose options count.

@@ -7,7 +7,7 @@ import { HELD_LOCKS } from './locks/lock-statements.js';
 import type { Reply } from './connection/pipeline.js';
 import { readOperations } from './tables/step-table.js';
 import type { Tables } from './tables/tables.js';
-import type { Server } from './transaction/lazy-transaction.js';
+import type { StoreContext } from './store-context.js';
 
 /** Small enough that a request reusing one of the rows waits only milliseconds. */
 const BATCH_SIZE = 1_000;
@@ -18,14 +18,14 @@ const PRUNE_REST_FACTOR = 4;
 /** What the store does outside any request. */
 export class Housekeeping {
   constructor(
-    private readonly server: Server,
+    protected readonly store: StoreContext,
     protected readonly tables: Tables,
   ) {}
 
   async find(id: RecordId): Promise<FoundKey | undefined> {
-    await this.server.locks.flush();
+    await this.store.locks.flush();
     // The locks come first: an owner commits before it unlocks.
-    const [held, lookup] = await this.server.pool.sendAlone(
+    const [held, lookup] = await this.store.pool.sendAlone(
       HELD_LOCKS,
       this.tables.keys.lookUpWhole(id),
     );
@@ -37,14 +37,14 @@ export class Housekeeping {
 
   async forget(id: RecordId): Promise<boolean> {
     const { keys, steps } = this.tables;
-    await this.server.locks.flush();
+    await this.store.locks.flush();
     const orphans = steps ? [steps.deleteOrphans(id.clientId, id.key)] : [];
-    const [{ rowCount }] = await this.server.pool.sendAlone(keys.deleteLive(id), ...orphans);
+    const [{ rowCount }] = await this.store.pool.sendAlone(keys.deleteLive(id), ...orphans);
     return rowCount > 0;
   }
 
   async forgetClient(clientId: string): Promise<number> {
-    const { pool } = this.server;
+    const { pool } = this.store;
     const steps = await this.tables.findSteps();
     let removed = 0;
     for (let after = ''; ;) {
@@ -62,7 +62,7 @@ export class Housekeeping {
   }
 
   async unfinished(page: UnfinishedPage): Promise<StoredOperation[]> {
-    const { pool, locks } = this.server;
+    const { pool, locks } = this.store;
     const steps = await this.tables.requireSteps();
     await locks.flush();
     const running = locksIn((await pool.sendAlone(HELD_LOCKS))[0]);
@@ -75,7 +75,7 @@ export class Housekeeping {
   }
 
   async prune(stop: AbortSignal): Promise<number> {
-    const { pool } = this.server;
+    const { pool } = this.store;
     const { keys, steps } = this.tables;
     let removed = 0;
     while (!stop.aborted) {

@@ -4,10 +4,11 @@ import { IdempotencyException } from '../core/exception.js';
 import type { ClaimRequest, ClaimResult, IdempotencyStore } from '../core/store.js';
 import type { KeyLock } from './locks/claim-queue.js';
 import { refusalOf, sqlState } from './errors.js';
-import { HandOver } from './safety-nets/hand-over.js';
 import { Housekeeping } from './housekeeping.js';
 import { readWhole } from './tables/key-table.js';
-import { FunctionCatalog } from './safety-nets/session-state.js';
+import { SafetyNets } from './safety-nets/safety-nets.js';
+import { Requests } from './session.js';
+import type { StoreContext } from './store-context.js';
 import { lockIdOf } from './tables/lock-id.js';
 import { LockManager } from './locks/lock-manager.js';
 import { NestedRun } from './claims/nested-run.js';
@@ -19,39 +20,49 @@ import { RequestUnitOfWork } from './claims/request-unit-of-work.js';
 import { readOperations } from './tables/step-table.js';
 import { readServerInfo } from './connection/server-info.js';
 import { Tables } from './tables/tables.js';
-import { type StoreContext, RequestTransaction } from './transaction/request-transaction.js';
+import { RequestTransaction } from './transaction/request-transaction.js';
 
 const UNTRANSLATABLE_CHARACTER = '22P05';
 
 /** Keeps keys in the app's own database, so that a record commits with the business writes. */
 export class PostgresStore extends Housekeeping implements IdempotencyStore {
+  /** What a data layer joins. */
+  readonly requests: Requests;
+
   private constructor(
-    readonly shared: StoreContext,
+    store: StoreContext,
     tables: Tables,
+    private readonly nets: SafetyNets,
   ) {
-    super(shared, tables);
+    super(store, tables);
+    this.requests = new Requests(store, (sql) => nets.analyzer.mayChangeSession(sql));
   }
 
   static async connect(database: Database): Promise<PostgresStore> {
     const pool = new Pool(database);
     const tables = await Tables.open(pool, database);
-    const facts = await readServerInfo(pool, database);
-    const locks = new LockManager(facts, tables.keys, pool);
-    const [handOver, catalog] = [new HandOver(), new FunctionCatalog()];
-    return new PostgresStore({ pool, locks, serverInfo: facts, handOver, catalog }, tables);
+    const serverInfo = await readServerInfo(pool, database);
+    const nets = await SafetyNets.open((statements) => pool.sendAlone(...statements));
+    const locks = new LockManager(serverInfo, tables.keys, pool);
+    return new PostgresStore({ pool, locks, serverInfo }, tables, nets);
   }
 
-  begin({ mayJoin, timeoutMs, isolationLevel }: Terms): UnitOfWork {
-    const { shared } = this;
-    const caller = mayJoin ? TransactionContext.current(shared) : undefined;
-    if (caller && caller.workspace.stack.state !== 'ending') {
-      caller.workspace.assertIsolation(isolationLevel);
+  begin({ mayJoin, timeoutMs, isolationLevel, settings = [] }: Terms): UnitOfWork {
+    const { store } = this;
+    const caller = mayJoin ? TransactionContext.current(store) : undefined;
+    if (caller && (caller.isLate || !caller.transaction.stack.isClosed)) {
+      caller.transaction.assertIsolation(isolationLevel);
       return new NestedRun(caller, this.tables.keys);
     }
-    isolationLevel ??= shared.serverInfo.isolationLevel;
-    return new RequestUnitOfWork(
-      new RequestTransaction(shared, { timeoutMs, isolationLevel, isSecond: false }),
-    );
+    isolationLevel ??= store.serverInfo.isolationLevel;
+    const terms = {
+      purpose: 'request',
+      timeoutMs,
+      isolationLevel,
+      isSecond: false,
+      settings,
+    } as const;
+    return new RequestUnitOfWork(new RequestTransaction(store, terms, this.nets.createHooks));
   }
 
   async claim(request: ClaimRequest): Promise<ClaimResult> {
@@ -76,15 +87,15 @@ export class PostgresStore extends Housekeeping implements IdempotencyStore {
       throw new IdempotencyException('idempotency_key_invalid', reason);
     } finally {
       if (typeof result !== 'object' || result.state !== 'claimed') {
-        this.shared.locks.release(keyLock);
-        if (result !== LATE) await this.shared.locks.leavePoolerIfIdle();
+        this.store.locks.release(keyLock);
+        if (result !== LATE) await this.store.locks.leavePoolerIfIdle();
       }
     }
   }
 
   async close(): Promise<void> {
-    await this.shared.locks.close();
-    await this.shared.pool.idle();
+    await this.store.locks.close();
+    await this.store.pool.idle();
   }
 
   private async claimAlone(
@@ -92,7 +103,7 @@ export class PostgresStore extends Housekeeping implements IdempotencyStore {
     unitOfWork: RequestUnitOfWork,
     { ttlMs }: ClaimRequest,
   ): Promise<ClaimResult> {
-    const { locks, pool } = this.shared;
+    const { locks, pool } = this.store;
     const { isWon, found } = await locks.claim(keyLock);
     // A record means replay whoever holds the lock, so replays never conflict with each other.
     if (typeof found !== 'string') return { state: 'finished', record: found };

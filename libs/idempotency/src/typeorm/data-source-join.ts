@@ -1,37 +1,67 @@
 import type { DataSource, EntitySubscriberInterface, ReplicationMode } from 'typeorm';
-import { TransactionContext } from '../postgres/transaction/transaction-context.js';
-import type { StoreContext } from '../postgres/transaction/request-transaction.js';
+import type { Database, PgPool, PooledClient, Requests } from '../postgres/session.js';
 import { scopeInnerTransactions } from './inner-transactions.js';
 import { cannotJoin, joiningRunnerClass, type PostgresRunner, READER } from './joining-runner.js';
+import { joinNestjsCls } from './nestjs-cls.js';
+import { joinTypeormTransactional } from './typeorm-transactional.js';
+
+interface PostgresDriver {
+  master?: PgPool;
+  obtainMasterConnection(): Promise<PooledClient>;
+}
+
+/** The store uses the data source's own pool. */
+export function databaseOf(dataSource: DataSource): Database {
+  const driver = dataSource.driver as unknown as PostgresDriver;
+  const { schema, isolationLevel } = dataSource.options as Partial<Database>;
+  let pool = driver.master!;
+  return {
+    // A data source that is initialized again, as for a new password, has a new pool.
+    get pool() {
+      return (pool = driver.master ?? pool);
+    },
+    connect: () => driver.obtainMasterConnection(),
+    schema,
+    isolationLevel,
+  };
+}
 
 /**
  * Makes everything that reaches one data source from inside a request use that request's
  * transaction. Only this instance is changed; no TypeORM prototype is.
  */
-export function joinRequests(dataSource: DataSource, shared: StoreContext): void {
+export async function joinDataSource(
+  dataSource: DataSource,
+  requests: Requests,
+  providers: unknown[],
+): Promise<void> {
   const { driver, queryResultCache: cache } = dataSource;
   const Base = driver.createQueryRunner('master').constructor as typeof PostgresRunner;
-  const Runner = joiningRunnerClass(Base, dataSource, shared);
+  const Runner = joiningRunnerClass(Base, dataSource, requests);
   driver.createQueryRunner = (mode) => new Runner(driver, mode) as never;
-  scopeInnerTransactions(dataSource, shared);
+  scopeInnerTransactions(dataSource, requests);
 
   // Only a query builder asks this, just before it makes a runner for one read.
   const modeForReads = dataSource.defaultReplicationModeForReads.bind(dataSource);
   dataSource.defaultReplicationModeForReads = () =>
-    TransactionContext.current(shared) ? (READER as ReplicationMode) : modeForReads();
+    requests.current ? (READER as ReplicationMode) : modeForReads();
 
   // A runner made before the module started is TypeORM's own, and would bypass the request.
   const subscriber: EntitySubscriberInterface = {
     beforeQuery: ({ queryRunner }) => {
-      const place = queryRunner instanceof Runner ? undefined : TransactionContext.current(shared);
-      if (place) throw cannotJoin(place, 'was made before the app started');
+      if (queryRunner instanceof Runner || !requests.current) return;
+      throw cannotJoin(requests, 'was made before the app started');
     },
   };
   dataSource.subscribers.push(subscriber);
 
   // It would publish uncommitted rows, and the database cache would block its other readers.
-  if (!cache) return;
-  const storeInCache = cache.storeInCache.bind(cache);
-  cache.storeInCache = (...args) =>
-    TransactionContext.current(shared) ? Promise.resolve() : storeInCache(...args);
+  if (cache) {
+    const storeInCache = cache.storeInCache.bind(cache);
+    cache.storeInCache = (...args) =>
+      requests.current ? Promise.resolve() : storeInCache(...args);
+  }
+
+  joinNestjsCls(dataSource, requests, providers);
+  await joinTypeormTransactional(dataSource, requests);
 }

@@ -1,6 +1,5 @@
 import type { DataSource } from 'typeorm';
-import { runOutside } from '../postgres/transaction/outside.js';
-import type { StoreContext } from '../postgres/transaction/request-transaction.js';
+import type { Requests } from '../postgres/session.js';
 
 /** The public face of the class of that name in `@nestjs-cls/transactional`. */
 interface TransactionHost {
@@ -14,7 +13,7 @@ const APART: unknown[] = ['REQUIRES_NEW', 'NOT_SUPPORTED', 'NEVER'];
 /** Makes a wish for a transaction of its own, or for none, mean `outsideTransaction()`. */
 export function joinNestjsCls(
   dataSource: DataSource,
-  shared: StoreContext,
+  requests: Requests,
   providers: unknown[],
 ): void {
   for (const host of new Set(providers.filter(isTransactionHost))) {
@@ -26,10 +25,9 @@ export function joinNestjsCls(
     });
     host.withTransaction = (...args) => {
       const work = (): Promise<unknown> => withTransaction.apply(unpatched, args);
-      return APART.includes(args[0]) ? runOutside(shared, work) : work();
+      return APART.includes(args[0]) ? requests.outside(work) : work();
     };
-    host.withoutTransaction = (work) =>
-      runOutside(shared, () => withoutTransaction.call(host, work));
+    host.withoutTransaction = (work) => requests.outside(() => withoutTransaction.call(host, work));
   }
 }
 

@@ -3,9 +3,7 @@ import type { EventEmitter } from 'node:events';
 import type { DataSource } from 'typeorm';
 import { contained, logError } from '../core/log.js';
 import { leaveScopes } from '../core/scope.js';
-import { runOutside } from '../postgres/transaction/outside.js';
-import { TransactionContext } from '../postgres/transaction/transaction-context.js';
-import type { StoreContext } from '../postgres/transaction/request-transaction.js';
+import type { Requests } from '../postgres/session.js';
 
 // The library has no extension point, but its files call each other through their exports.
 interface Common {
@@ -20,7 +18,7 @@ interface Hooks {
 /** Where `addTransactionalDataSource()` leaves the name. */
 const MARKER = '@transactional/data-source';
 
-const joined = new WeakMap<DataSource, StoreContext>();
+const joined = new WeakMap<DataSource, Requests>();
 let isPatched = false;
 
 /**
@@ -29,7 +27,7 @@ let isPatched = false;
  */
 export async function joinTypeormTransactional(
   dataSource: DataSource,
-  shared: StoreContext,
+  requests: Requests,
 ): Promise<void> {
   const name = Reflect.get(dataSource, MARKER) as string | undefined;
   if (name === undefined) return;
@@ -38,7 +36,7 @@ export async function joinTypeormTransactional(
     if (common.getDataSourceByName(name) !== dataSource || !hooks.runInNewHookContext) {
       throw new Error('The app runs another copy or version of it.');
     }
-    joined.set(dataSource, shared);
+    joined.set(dataSource, requests);
     if (!isPatched) patch(common, hooks);
     isPatched = true;
   } catch (error) {
@@ -71,28 +69,27 @@ function patch(common: Common, hooks: Hooks): void {
   };
 
   hooks.runInNewHookContext = (context, work) => {
-    const shared = joined.get(getDataSourceByName(lastName)!);
-    if (!shared || !TransactionContext.current(shared)) return runInNewHookContext(context, work);
+    const requests = joined.get(getDataSourceByName(lastName)!);
+    if (!requests?.current) return runInNewHookContext(context, work);
     const run = (): Promise<unknown> =>
       runInNewHookContext(context, async () => {
         const hook = getHookInContext(context);
         const result = await work();
-        holdBack(hook, TransactionContext.current(shared));
+        holdBack(hook, requests);
         return result;
       });
-    return wasOpen ? runOutside(shared, run) : run();
+    return wasOpen ? requests.outside(run) : run();
   };
 }
 
 /** Takes the listeners away before the library tells them of a commit that is only a release. */
-function holdBack(hook: EventEmitter, place: TransactionContext | undefined): void {
-  if (!place || hook.eventNames().length === 0) return;
+function holdBack(hook: EventEmitter, requests: Requests): void {
+  if (!requests.current || hook.eventNames().length === 0) return;
   const [commit, rollback, end] = ['commit', 'rollback', 'end'].map(
     (event) => hook.listeners(event) as ((error?: Error) => unknown)[],
   );
   hook.removeAllListeners();
-  place.workspace.onEnd(
-    place.frame,
+  requests.onEnd(
     AsyncResource.bind((committed: boolean) => {
       const error = committed ? undefined : new Error('The enclosing request was rolled back.');
       for (const listener of [...(committed ? commit : rollback), ...end]) {

@@ -23,30 +23,30 @@ export class RequestClaim implements Claim {
     private readonly won: Won,
   ) {
     const id = won.keyLock.key?.id;
-    this.steps = id && new RequestSteps(unitOfWork.workspace, tables, id, won);
+    this.steps = id && new RequestSteps(unitOfWork.transaction, tables, id, won);
     this.deadline = performance.now() + won.keyLock.timeoutMs;
-    unitOfWork.workspace.transaction.keyLock = won.keyLock;
+    unitOfWork.transaction.lazy.runUnder(won.keyLock);
   }
 
   async commit(record: NewRecord): Promise<void> {
     const { unitOfWork } = this;
     const stepTable = this.steps?.table;
-    const { shared, transaction } = unitOfWork.workspace;
+    const { store, terms } = unitOfWork.transaction;
     const { keyLock } = this.won;
     const id = keyLock.key?.id;
     const statements = id ? this.recording(id, record) : [];
     // At SERIALIZABLE, the predicate locks of a DELETE would make other operations fail.
-    const deletesLater = transaction.terms.isolationLevel === 'SERIALIZABLE' && stepTable;
+    const deletesLater = terms.isolationLevel === 'SERIALIZABLE' && stepTable;
     if (stepTable && !deletesLater) statements.push(stepTable.delete(id!));
     try {
       await unitOfWork.finish(statements, record.answer.body.length <= SMALL_BYTES);
-      if (deletesLater) await shared.locks.send(keyLock, [stepTable.delete(id!)]).catch(ignore);
+      if (deletesLater) await store.locks.send(keyLock, [stepTable.delete(id!)]).catch(ignore);
     } catch (error) {
       await this.unlock();
       throw error;
     }
-    shared.locks.release(keyLock);
-    await shared.locks.leavePoolerIfIdle();
+    store.locks.release(keyLock);
+    await store.locks.leavePoolerIfIdle();
   }
 
   commitFailure(record: NewRecord): Promise<void> {
@@ -61,14 +61,13 @@ export class RequestClaim implements Claim {
   }
 
   async abandon(): Promise<void> {
-    const { workspace, attempts } = this.unitOfWork;
-    await workspace.end('aborted');
-    await this.unlockAfter(
-      workspace.stack.runningAttempts > 0 ? attempts.idle() : this.steps?.working,
-    );
+    const { transaction } = this.unitOfWork;
+    const { attempts } = transaction.stack;
+    await transaction.end('rolled back');
+    await this.unlockAfter(attempts.isIdle ? this.steps?.working : attempts.idle());
   }
 
-  /** Work that is still running can write nothing more, but may be calling another system. */
+  /** Work that is still running can commit nothing more, but may be calling another system. */
   private async unlockAfter(work: Promise<unknown> | undefined): Promise<void> {
     const remainingMs = this.deadline - performance.now();
     if (!work || remainingMs < 1) return this.unlock();
@@ -87,7 +86,7 @@ export class RequestClaim implements Claim {
 
   /** Awaited, so that a retry on another instance finds the key free. */
   private unlock(): Promise<void> {
-    const { locks } = this.unitOfWork.workspace.shared;
+    const { locks } = this.unitOfWork.transaction.store;
     locks.release(this.won.keyLock);
     return locks.flush();
   }

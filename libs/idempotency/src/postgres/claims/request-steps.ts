@@ -7,11 +7,11 @@ import { SMALL_BYTES } from '../tables/key-table.js';
 import type { Statement } from '../connection/pipeline.js';
 import { TransactionContext } from '../transaction/transaction-context.js';
 import type { StepTable } from '../tables/step-table.js';
-import { rolledBack } from '../transaction/stragglers.js';
+import { rolledBack } from '../transaction/commit-state.js';
 import type { Tables } from '../tables/tables.js';
 import type { RequestTransaction } from '../transaction/request-transaction.js';
 
-/** Row locks take a transaction id too. */
+/** Row locks and `lock()` take a transaction id too. */
 const HAS_WRITTEN: Statement = ['SELECT (pg_current_xact_id_if_assigned() IS NOT NULL)::text'];
 
 /** What a claim has learned of its key. */
@@ -33,7 +33,7 @@ export class RequestSteps implements StepLog {
   private last?: { operation: Operation; position: number; isFinished: boolean };
 
   constructor(
-    private readonly workspace: RequestTransaction,
+    private readonly transaction: RequestTransaction,
     private readonly tables: Tables,
     private readonly id: RecordId,
     private readonly found: Found,
@@ -46,29 +46,29 @@ export class RequestSteps implements StepLog {
   }
 
   async prepare(): Promise<void> {
-    const { workspace } = this;
-    const { stack, transaction } = workspace;
+    const { transaction } = this;
+    const { stack, lazy } = transaction;
     const caller = this.caller();
     // A write that the handler did not await has yet to begin.
     await nextTurn();
-    if (stack.homeOf(caller) === 'rolled back') throw rolledBack("The request's transaction");
+    if (stack.homeOf(caller) === 'rolled back') throw rolledBack();
     if (stack.above().some(({ kind }) => kind !== 'root' && kind !== 'attempt')) {
       throw new Error(
         'step() cannot be called inside or beside an inner transaction, since a step commits by ' +
           'itself. Open the transaction inside the step.',
       );
     }
-    await workspace.prepare(caller, false);
-    if (transaction.hasBegun && stack.above().some(({ hasWritten }) => hasWritten)) {
-      const [{ rows }] = await transaction.inQueue(() => transaction.send([HAS_WRITTEN]));
+    await transaction.prepare(caller);
+    if (lazy.hasBegun && stack.above().some(({ hasWritten }) => hasWritten)) {
+      const [{ rows }] = await lazy.enqueue(() => lazy.send([HAS_WRITTEN]));
       if (rows[0][0] === 'true') {
         throw new Error(
-          'A write or a row lock was made before step(), and every retry would repeat it. ' +
+          'A write or a lock was made before step(), which would commit it on every attempt. ' +
             'Move it into a step of its own, or after the last step.',
         );
       }
     }
-    if (transaction.isConnected) await this.commit([], true);
+    if (lazy.isConnected) await this.commit([], true);
   }
 
   async start(
@@ -90,19 +90,17 @@ export class RequestSteps implements StepLog {
   }
 
   async run<T>(work: () => Promise<T>): Promise<T> {
-    const { workspace } = this;
-    const frame = await workspace.open(this.caller(), 'step');
-    if (!frame) throw rolledBack("The request's transaction");
+    const { transaction } = this;
+    const context = await new TransactionContext(transaction, this.caller()).open('step');
+    if (!context) throw rolledBack();
+    const { frame } = context;
     try {
-      const result = await (this.working = enterScope(
-        new TransactionContext(workspace, frame),
-        work,
-      ));
+      const result = await (this.working = enterScope(context, work));
       frame.announce(true);
-      workspace.stack.resume(workspace.stack.pop(frame, 'released'));
+      transaction.stack.resume(transaction.stack.pop(frame, 'released'));
       return result;
     } catch (error) {
-      await workspace.undo(frame);
+      await transaction.undo(frame);
       throw error;
     } finally {
       this.working = undefined;
@@ -110,10 +108,9 @@ export class RequestSteps implements StepLog {
   }
 
   async finish(operation: Operation, position: number, result: Buffer): Promise<void> {
-    const { workspace } = this;
+    const { transaction } = this;
     const frame = this.caller();
-    await workspace.waitForWaker();
-    await workspace.prepare(frame, false);
+    if (frame.state === 'open') await transaction.prepare(frame, 'step');
     if (frame.state !== 'open') throw rolledBack('The step');
     const statement = this.table!.finish(this.id, operation, position, result);
     await this.commit([statement], result.length <= SMALL_BYTES);
@@ -133,19 +130,19 @@ export class RequestSteps implements StepLog {
   }
 
   private async commit(statements: Statement[], isSmall: boolean): Promise<void> {
-    const { workspace } = this;
+    const { transaction } = this;
     try {
-      await workspace.commit(statements, isSmall);
+      await transaction.commit(statements, isSmall);
     } catch (cause) {
       const error = refusalOf('The commit of a step is not certain', cause);
-      if (error.retryable) workspace.transaction.lose(error);
+      if (error.retryable) transaction.lazy.lose(error);
       throw error;
     }
-    for (const frame of workspace.stack.above()) frame.markCommitted();
+    for (const frame of transaction.stack.above()) frame.markCommitted();
   }
 
   private caller(): Frame {
-    const frame = TransactionContext.frameIn(this.workspace);
+    const frame = TransactionContext.frameIn(this.transaction);
     if (frame) return frame;
     throw new Error('step() cannot be called in outsideTransaction() or afterCommit().');
   }

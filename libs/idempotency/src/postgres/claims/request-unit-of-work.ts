@@ -1,137 +1,139 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { Activity } from '../../core/async.js';
-import type { UnitOfWork } from '../../core/unit-of-work.js';
 import { logger } from '../../core/log.js';
 import { enterScope } from '../../core/scope.js';
+import type { Setting, UnitOfWork } from '../../core/unit-of-work.js';
+import type { Statement } from '../connection/pipeline.js';
 import { refusalOf } from '../errors.js';
+import { rolledBack } from '../transaction/commit-state.js';
 import type { Frame } from '../transaction/frame.js';
 import { runOutside } from '../transaction/outside.js';
-import type { Statement } from '../connection/pipeline.js';
-import { TransactionContext, type Placed } from '../transaction/transaction-context.js';
-import { rolledBack } from '../transaction/stragglers.js';
 import type { RequestTransaction } from '../transaction/request-transaction.js';
+import { TransactionContext } from '../transaction/transaction-context.js';
 
-/** What a request, a message or an outermost `run()` writes: a workspace, from its root. */
-export class RequestUnitOfWork implements UnitOfWork, Placed {
+/** What a request, a message or an outermost `run()` writes: a whole transaction. */
+export class RequestUnitOfWork implements UnitOfWork {
   readonly isNested = false;
-  readonly place: TransactionContext;
-  /** The attempts whose handler has not ended. */
-  readonly attempts = new Activity();
+  /** Where the request's code belongs outside its handler, as in an interceptor. */
+  readonly context: TransactionContext;
   private running?: Frame;
   /** The count of writes when the latest attempt threw. */
   private threwAt = Infinity;
   private threwOnFault = false;
-  /** After `undo`: whether writes from before the failure are still there, under later ones. */
-  private failure?: 'undone' | 'mixed';
+  /** After `undo`: `in part` if writes from before the failure are still there, under later ones. */
+  private undone?: 'wholly' | 'in part';
   private closedIn?: Frame;
 
-  constructor(readonly workspace: RequestTransaction) {
-    this.place = new TransactionContext(workspace, workspace.stack.root);
+  constructor(readonly transaction: RequestTransaction) {
+    this.context = new TransactionContext(transaction, transaction.stack.root);
   }
 
-  get isLost(): boolean {
-    const { transaction, stack } = this.workspace;
-    return !stack.isOver && !!transaction.lost;
+  get isFailureFinal(): boolean {
+    return this.transaction.state.isFailureFinal;
+  }
+
+  settings(): readonly Setting[] {
+    return this.transaction.lazy.settings();
   }
 
   async attempt<T>(work: () => Promise<T>): Promise<T> {
-    const { workspace } = this;
-    const { stack, statements } = workspace;
-    if (this.running) void workspace.undo(this.running);
+    const { transaction } = this;
+    const { stack, statements, hooks } = transaction;
+    if (this.running) void transaction.undo(this.running);
     const opening = stack.inTurn(this.caller(), () => stack.push('attempt'));
     const frame = opening instanceof Promise ? await opening : opening;
-    if (!frame) throw rolledBack("The request's transaction");
+    if (!frame) throw rolledBack();
     [this.running, this.threwAt, this.threwOnFault] = [frame, Infinity, false];
-    stack.runningAttempts++;
-    this.attempts.begin();
+    stack.attempts.begin();
+    hooks.onHandlerStart();
     try {
-      // The handler's end may follow from a statement that ran in another request's transaction.
-      return await enterScope(new TransactionContext(workspace, frame), work).finally(() =>
-        workspace.waitForWaker(true),
-      );
+      const result = await enterScope(new TransactionContext(transaction, frame), work);
+      const checking = this.running === frame && hooks.onHandlerEnd();
+      if (checking) await checking;
+      return result;
     } catch (error) {
-      if (this.running === frame)
-        [this.threwAt, this.threwOnFault] = [statements.writes, statements.endsInFault];
-      void workspace.undo(frame);
+      void transaction.undo(frame);
+      if (this.running !== frame) throw error;
+      [this.threwAt, this.threwOnFault] = [statements.writes, statements.endsInFault];
+      await hooks.onHandlerEnd();
       throw error;
     } finally {
       if (this.running === frame) this.running = undefined;
-      stack.runningAttempts--;
-      this.attempts.end();
+      stack.attempts.end();
     }
   }
 
   close(): void {
-    const { stack } = this.workspace;
+    const { stack } = this.transaction;
     this.closedIn = this.caller();
-    if (stack.state === 'open' && !stack.unsettled(this.closedIn)) stack.state = 'ending';
+    if (!stack.unsettled(this.closedIn)) stack.close();
   }
 
   prepare(): Promise<void> {
-    return this.workspace.prepare(this.closedIn ?? this.workspace.stack.root, true);
+    return this.transaction.prepare(this.closedIn ?? this.transaction.stack.root, 'request');
   }
 
   undo(): void {
-    const { workspace } = this;
-    const { stack, statements } = workspace;
-    if (this.failure) return;
-    this.failure = 'undone';
-    if (this.threwAt < Infinity && !statements.defect) {
+    const { stack, statements, state } = this.transaction;
+    if (this.undone) return;
+    this.undone = 'wholly';
+    if (this.threwAt < Infinity && !state.isRollbackOnly) {
       // The handler's writes are undone already, and what follows them is an interceptor's.
       if (stack.above().every(({ firstWrite }) => firstWrite > this.threwAt)) return;
       const hasLaterWork = statements.writes > this.threwAt || stack.top !== stack.root;
-      if (hasLaterWork) return void (this.failure = 'mixed');
+      if (hasLaterWork) return void (this.undone = 'in part');
     }
     this.undoAll();
   }
 
   discard(): void {
-    const { workspace } = this;
+    const { transaction } = this;
+    const { lazy } = transaction;
     // Only an upload's interceptors can have written before the claim.
-    if (workspace.transaction.isConnected || workspace.transaction.isBusy) this.undoAll();
-    workspace.stack.end('ended');
-    void workspace.transaction.drained().then(() => workspace.end('ended'));
+    if (!lazy.isConnected && !lazy.isBusy) return void transaction.end('committed');
+    this.undoAll();
+    transaction.stack.end('committed');
+    void lazy.drained().then(() => transaction.end('committed'));
   }
 
   isTransient(error: unknown): boolean {
-    const { statements } = this.workspace;
-    if (this.isLost || statements.isFault(error)) return true;
+    const { statements, state } = this.transaction;
+    if (state.lostBecause || statements.isFault(error)) return true;
     // With no error, the handler has answered a 5xx by itself.
     return error === undefined ? statements.endsInFault : this.threwOnFault;
   }
 
   onEnd(callback: (committed: boolean) => void): void {
-    this.workspace.onEnd(this.caller(), callback);
+    this.context.onCallersEnd(callback);
   }
 
   outside<T>(work: () => T | Promise<T>): Promise<T> {
-    return runOutside(this.workspace.shared, work);
+    return runOutside(this.transaction.store, work);
   }
 
   /** The last commit. After a failure it keeps only what interceptors have written since. */
   async finish(statements: Statement[], isSmall: boolean): Promise<void> {
-    const { workspace } = this;
+    const { transaction } = this;
     try {
-      if (this.failure) await this.prepareLateWrites(statements.length > 0);
-      if (workspace.stack.isOver) throw rolledBack("The request's transaction");
-      await workspace.commit(statements, isSmall);
+      if (this.undone) await this.prepareInterceptorsWrites(statements.length > 0);
+      if (transaction.stack.isOver) throw rolledBack();
+      await transaction.commit(statements, isSmall);
     } catch (error) {
-      await workspace.end('aborted');
+      await transaction.end('rolled back');
       throw refusalOf('The commit is not certain', error);
     }
-    void workspace.end('ended');
+    void transaction.end('committed');
   }
 
-  private async prepareLateWrites(isStored: boolean): Promise<void> {
-    const { workspace } = this;
+  private async prepareInterceptorsWrites(isStored: boolean): Promise<void> {
+    const { transaction } = this;
     // An interceptor's unawaited save() has yet to begin.
     await nextTurn();
-    const isKept = await workspace.prepare(workspace.stack.root, true).then(
+    const isKept = await transaction.prepare(transaction.stack.root, 'request').then(
       () => true,
       () => false,
     );
-    if (isKept && (isStored || this.failure !== 'mixed')) return;
-    if (workspace.statements.writes > this.threwAt) {
+    if (isKept && (isStored || this.undone === 'wholly')) return;
+    if (transaction.statements.writes > this.threwAt) {
       logger.warn(
         'What an interceptor wrote after a failure was rolled back, since it could not be parted ' +
           'from earlier writes. Make it in outsideTransaction().',
@@ -141,12 +143,12 @@ export class RequestUnitOfWork implements UnitOfWork, Placed {
   }
 
   private undoAll(): void {
-    const { workspace } = this;
-    void workspace.undo(workspace.stack.root);
-    workspace.statements.defect = undefined;
+    const { transaction } = this;
+    void transaction.undo(transaction.stack.root);
+    transaction.state.reset();
   }
 
   private caller(): Frame {
-    return TransactionContext.frameIn(this.workspace) ?? this.place.frame;
+    return TransactionContext.frameIn(this.transaction) ?? this.context.frame;
   }
 }

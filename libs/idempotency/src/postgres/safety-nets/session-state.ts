@@ -1,25 +1,10 @@
+import type { Setting } from '../../core/unit-of-work.js';
+import type { Reply, Row, Statement } from '../connection/pipeline.js';
 import type { Frame } from '../transaction/frame.js';
-import {
-  effectsOfBody,
-  effectsOfStatement,
-  type Lifetime,
-  MAY_HAVE_EFFECTS,
-  type SqlEffects,
-} from './sql-effects.js';
-
-/** Runs a statement of ours on the request's connection, and gives its rows as text. */
-interface TextSession {
-  query(text: string, values?: string[]): Promise<(string | null)[][]>;
-}
-
-/** A migration can replace a function while the app runs. */
-const CATALOG_LIFETIME_MS = 10_000;
-
-const FUNCTION_BODIES = `
-  SELECT DISTINCT proname, CASE prosrc WHEN '' THEN pg_get_functiondef(p.oid) ELSE prosrc END
-  FROM pg_proc p JOIN pg_language l ON l.oid = prolang
-  WHERE proname = ANY (ARRAY(SELECT json_array_elements_text($1))::name[])
-    AND lanname NOT IN ('c', 'internal') AND pronamespace <> 'pg_catalog'::regnamespace`;
+import type { AppStatement, SessionHooks } from '../transaction/hooks.js';
+import type { LazyTransaction } from '../transaction/lazy-transaction.js';
+import type { Analysis } from './sql-analyzer.js';
+import { ANY_SETTING, effectsOfStatement, type Lifetime, type SqlEffects } from './sql-effects.js';
 
 const TEMPORARY_TABLES = `
   SELECT format('pg_temp.%I', relname) FROM pg_class
@@ -41,36 +26,14 @@ const HOLD_LOCKS_UNTIL_COMMIT = `
     LATERAL (SELECT classid::bigint << 32 | objid::bigint AS id, mode = 'ExclusiveLock' AS sole) l
   WHERE locktype = 'advisory' AND pid = pg_backend_pid()`;
 
-/** What the app's own database functions may do, by name, in whichever schema. */
-export class FunctionCatalog {
-  private functions = new Map<string, SqlEffects[]>();
-  private expiresAt = 0;
-
-  /** The effects of a statement, and of every function that it can reach. */
-  async follow(statement: SqlEffects, session: TextSession): Promise<SqlEffects[]> {
-    if (Date.now() > this.expiresAt) {
-      this.functions = new Map();
-      this.expiresAt = Date.now() + CATALOG_LIFETIME_MS;
-    }
-    const { functions } = this;
-    const reached = new Set([statement]);
-    for (const { calls } of reached) {
-      const unseen = [...new Set(calls)].filter((name) => !functions.has(name));
-      const rows = unseen.length
-        ? await session.query(FUNCTION_BODIES, [JSON.stringify(unseen)])
-        : [];
-      for (const name of unseen) {
-        const bodies = rows.filter((row) => row[0] === name);
-        functions.set(
-          name,
-          bodies.map((row) => effectsOfBody(row[1]!)),
-        );
-      }
-      for (const name of calls) functions.get(name)!.forEach((effects) => reached.add(effects));
-    }
-    return [...reached];
-  }
-}
+/** Whether a setting differs from its first value in `$1`, or the session holds anything else. */
+const HAS_STATE = `
+  SELECT (EXISTS (SELECT FROM json_each_text($1) WHERE coalesce(current_setting(key, true), '') <> value)
+    OR EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())
+    OR EXISTS (SELECT FROM pg_listening_channels())
+    OR EXISTS (SELECT FROM pg_prepared_statements WHERE from_sql)
+    OR EXISTS (SELECT FROM pg_cursors WHERE is_holdable)
+    OR (pg_my_temp_schema() <> 0 AND EXISTS (SELECT FROM pg_class WHERE relnamespace = pg_my_temp_schema())))::text`;
 
 interface InnerTransaction {
   lifetimes: Map<string, Lifetime>;
@@ -79,35 +42,56 @@ interface InnerTransaction {
   setsConstraints: boolean;
 }
 
+/** What was read before a statement, to be compared afterwards. */
+interface Before {
+  settings: Map<string, string>;
+  tables?: string[];
+  hasUnnamed: boolean;
+}
+
 /**
  * An inner transaction is only a savepoint, so Postgres ends nothing with it. This ends what a real
  * transaction would have, and remembers the settings that the request's other transactions need.
+ * It cannot see a setting that a trigger, a view or a function written in C makes.
  */
-export class SessionState {
-  /** The connection holds something that the next request must not inherit. */
-  changedSession = false;
+export class SessionState implements SessionHooks {
+  mayHaveChanged = false;
+  /** It has changed a setting whose first value is unknown, so Postgres cannot be asked. */
+  private hasChangedBlindly = false;
+  private readonly firstValues = new Map<string, string>();
   private readonly levels = new Map<Frame, InnerTransaction>();
   /** The settings that outlast inner transactions, in order. A computed name is undefined. */
   private readonly lasting: { name?: string; value: string; frame: Frame }[] = [];
-  /** What `before()` found. */
-  private pending!: { settings: Map<string, string>; tables?: string[]; hasUnnamed: boolean };
 
   constructor(
-    private readonly session: TextSession,
-    private readonly catalog = new FunctionCatalog(),
+    private readonly transaction: LazyTransaction,
+    private readonly inherited: readonly Setting[],
   ) {}
 
-  /** If not, the statement needs neither `before()` nor `after()`. */
-  static mayConcern(sql: string): boolean {
-    return MAY_HAVE_EFFECTS.test(sql);
+  /** Throws to refuse the statement. */
+  async around<T>(
+    { sql, query, values, own }: AppStatement,
+    { text, effects }: Analysis,
+    top: Frame,
+    send: () => Promise<T>,
+  ): Promise<T> {
+    const given = (values ?? (query as { values?: unknown }).values) as unknown[] | undefined;
+    const all = [effectsOfStatement(sql, text.code, given), ...effects!];
+    const before = await this.before(all, own ?? top);
+    const result = await send();
+    await this.after(before, own ?? top);
+    return result;
   }
 
-  /** Throws to refuse the statement. */
-  async before(sql: string, values: readonly unknown[] | undefined, frame: Frame): Promise<void> {
-    const { level } = frame;
-    const all = await this.catalog.follow(effectsOfStatement(sql, values), this.session);
+  async hasChanged(ask: (statement: Statement) => Promise<Reply[]>): Promise<boolean> {
+    const replies = await ask([HAS_STATE, JSON.stringify(Object.fromEntries(this.firstValues))]);
+    return (this.mayHaveChanged = this.hasChangedBlindly || replies.at(-1)!.rows[0][0] === 'true');
+  }
+
+  private async before(all: SqlEffects[], { level }: Frame): Promise<Before> {
     const tables = all.flatMap((effects) => effects.temporaryTables);
-    const settings = all.flatMap((effects) => effects.settings).flatMap((each) => this.widen(each));
+    const candidates = all.flatMap((effects) => effects.settings);
+    const settings = candidates.flatMap((each) => this.widen(each));
     const dropsTables = level !== undefined && tables.includes('drop');
     if (tables.includes('delete') || (dropsTables && tables.includes('preserve'))) {
       throw new Error(
@@ -120,23 +104,28 @@ export class SessionState {
       for (const setting of settings) this.admit(setting, this.inner(level));
       if (all.some((effects) => effects.setsConstraints)) this.inner(level).setsConstraints = true;
     }
-    this.changedSession ||=
+    const lasting = candidates.filter(({ lifetime }) => lifetime !== 'local');
+    const blind = [undefined, 'all', ANY_SETTING, ...this.inherited.map(([name]) => name)];
+    this.hasChangedBlindly ||= lasting.some(({ name }) => blind.includes(name));
+    this.mayHaveChanged ||=
       tables.includes('preserve') ||
-      settings.some(({ lifetime }) => lifetime !== 'local') ||
+      lasting.length > 0 ||
       all.some((effects) => effects.outlivesTransaction);
 
-    if (all.some((effects) => effects.unlocks)) await this.session.query(HOLD_LOCKS_UNTIL_COMMIT);
-    this.pending = {
-      settings: await this.read(settings.flatMap(({ name }) => name ?? [])),
+    if (all.some((effects) => effects.unlocks)) await this.query(HOLD_LOCKS_UNTIL_COMMIT);
+    const values = await this.read(settings.flatMap(({ name }) => name ?? []));
+    for (const [name, value] of values) {
+      if (!this.firstValues.has(name) && !blind.includes(name)) this.firstValues.set(name, value);
+    }
+    return {
+      settings: values,
       tables: dropsTables ? await this.column(TEMPORARY_TABLES) : undefined,
       hasUnnamed: settings.some(({ name }) => !name),
     };
   }
 
-  /** Follows `before()` once the statement has succeeded. */
-  async after(frame: Frame): Promise<void> {
+  private async after({ settings, tables, hasUnnamed }: Before, frame: Frame): Promise<void> {
     const { level } = frame;
-    const { settings, tables, hasUnnamed } = this.pending;
     if (hasUnnamed) this.lasting.push({ value: '', frame });
     for (const [name, value] of await this.read([...settings.keys()])) {
       const earlier = settings.get(name)!;
@@ -158,13 +147,12 @@ export class SessionState {
     return this.levels.has(level);
   }
 
-  /** Call just before the release. Like `COMMIT`, it throws if a deferred constraint is violated. */
   async end(level: Frame): Promise<void> {
     const { undo, setsConstraints } = this.inner(level);
     if (setsConstraints) {
-      await this.session.query('SET CONSTRAINTS ALL IMMEDIATE');
+      await this.query('SET CONSTRAINTS ALL IMMEDIATE');
       const deferred = await this.column(INITIALLY_DEFERRED);
-      if (deferred.length) await this.session.query(`SET CONSTRAINTS ${deferred.join()} DEFERRED`);
+      if (deferred.length) await this.query(`SET CONSTRAINTS ${deferred.join()} DEFERRED`);
     }
     for (const step of [...undo.values()].reverse()) await step();
     this.discard(level);
@@ -175,8 +163,8 @@ export class SessionState {
     this.levels.delete(level);
   }
 
-  /** For `set_config(name, value, true)`. The role is last, as it may not be allowed the others. */
-  carried(): [name: string, value: string][] {
+  /** The role is last, as it may not be allowed to make the others. */
+  settings(): Setting[] {
     const settings = new Map<string, string>();
     for (const { name, value, frame } of this.lasting) {
       if (!stillHolds(frame)) continue;
@@ -194,6 +182,7 @@ export class SessionState {
 
   /** Some settings change others. */
   private widen(setting: SqlEffects['settings'][number]): SqlEffects['settings'] {
+    if (setting.name === ANY_SETTING) return [];
     const others = setting.name === 'all' ? this.lasting.flatMap(({ name }) => name ?? []) : [];
     if (setting.name === 'session_authorization') others.push('role');
     return [...others.map((name) => ({ ...setting, name })), setting];
@@ -220,21 +209,25 @@ export class SessionState {
 
   private atEnd(level: Frame, subject: string, sql: string, values?: string[]): void {
     const { undo } = this.inner(level);
-    if (!undo.has(subject)) undo.set(subject, () => this.session.query(sql, values));
+    if (!undo.has(subject)) undo.set(subject, () => this.query(sql, values));
   }
 
   /** A custom variable that was never set reads as '', which is also what Postgres leaves of it. */
   private async read(names: string[]): Promise<Map<string, string>> {
     if (names.length === 0) return new Map();
-    const rows = await this.session.query(
+    const rows = await this.query(
       "SELECT name, coalesce(current_setting(name, true), '') FROM json_array_elements_text($1) name",
       [JSON.stringify(names)],
     );
     return new Map(rows as [string, string][]);
   }
 
+  private async query(text: string, values: string[] = []): Promise<Row[]> {
+    return (await this.transaction.send([[text, ...values]]))[0].rows;
+  }
+
   private async column(sql: string): Promise<string[]> {
-    return (await this.session.query(sql)).map((row) => row[0]!);
+    return (await this.query(sql)).map((row) => row[0]!);
   }
 }
 

@@ -1,3 +1,5 @@
+import { keepNames, namesIn, rewrite } from './sql-scanner.js';
+
 /** `local` ends with the transaction. `unknown` is decided only when the statement runs. */
 export type Lifetime = 'local' | 'session' | 'unknown';
 
@@ -16,21 +18,6 @@ export interface SqlEffects {
   calls: string[];
 }
 
-/** Words that stand before a parenthesis in everyday statements, and call no function of the app. */
-const EVERYDAY =
-  `all and any array as avg by cast coalesce conflict count distinct exists filter from in join
-  lower max min not now on or over select sum upper using values where`.replace(/\s+/g, '|');
-const CALL = String.raw`\((?<=[\w"]\s*\()(?<!\b(?:${EVERYDAY}|into\s+[\w".]+)\s*\()`;
-const COMMAND = String.raw`(?:^|;|\*/)\s*(?:--|(?:set|reset|discard|do|create|listen|prepare|declare)\b)`;
-
-/** Matches every statement that can have an effect, and none that TypeORM ordinarily writes. */
-export const MAY_HAVE_EFFECTS = new RegExp(
-  String.raw`${COMMAND}|${CALL}|\binto\s+(?:temp|pg_temp)`,
-  'i',
-);
-
-const COMMENT_OR_QUOTE =
-  /--.*|\/\*[^]*?\*\/|"[^"]*"|\be'[^'\\]*(?:(?:\\[^]|'')[^'\\]*)*'|'[^']*'|(?<!\w)(\$(?:[a-z_]\w*)?\$)[^]*?\1/gi;
 // In a function's body, a command may also follow a keyword, or open a string for EXECUTE.
 const START = String.raw`(?:^|[;'$]|\b(?:begin|atomic|then|else|loop)\b)\s*`;
 const SET = new RegExp(
@@ -38,11 +25,13 @@ const SET = new RegExp(
   'gi',
 );
 const LASTING = new RegExp(
-  String.raw`${START}(?:listen|prepare|discard)\b|\bwith\s+hold\b|\bpg_(?:try_)?advisory_lock`,
+  String.raw`${START}(?:listen|prepare)\b|\bwith\s+hold\b|\bpg_(?:try_)?advisory_lock`,
   'i',
 );
 const TEMPORARY = /\b(?:create|into)\s+(?:\w+\s+){0,4}?(?:temp(?:orary)?\s|pg_temp\.)[^;]*/gi;
-const CALLED = new RegExp(String.raw`(?:"([^"]+)"|\b(\w+))\s*${CALL}`, 'gi');
+
+/** Stands for settings that cannot be listed, and that last for the session if there are any. */
+export const ANY_SETTING = '*';
 
 /** What `SET` calls by another name than `set_config()` does. */
 const ALIASES = new Map([
@@ -53,23 +42,33 @@ const ALIASES = new Map([
   ['xml', 'xmloption'],
 ]);
 
-export function effectsOfStatement(sql: string, values: readonly unknown[] = []): SqlEffects {
-  // Text in quotes is data, unless it is short enough to be a setting's name or the body of a DO.
-  const code = sql.replace(COMMENT_OR_QUOTE, (token) =>
-    /^(?:"|'[\w.]*'$)/.test(token) ? token : isComment(token) ? ' ' : '?',
-  );
-  return /(?:^|;)\s*do\b/i.test(code) ? effectsOfBody(sql) : effectsOf(code, values);
+/** `code` is what `scan()` has made of `sql`. */
+export function effectsOfStatement(
+  sql: string,
+  code: string,
+  values: readonly unknown[] = [],
+): SqlEffects {
+  if (!/(?:^|;)\s*do\b/i.test(code)) return effectsOf(code, values);
+  return effectsOfBody(rewrite(sql, (literal) => `; ${contentOf(literal)};`));
 }
 
+/** Strings are code only in a function that can run them. */
 export function effectsOfBody(body: string): SqlEffects {
-  const code = body.replace(/--.*|\/\*[^]*?\*\/|'[^']*'/g, (token) =>
-    isComment(token) ? ' ' : token,
-  );
-  return effectsOf(code.replace(/''([\w.]+)''/g, "'$1'"), []);
+  const code = rewrite(body, keepNames);
+  if (!/\bexecute\b/i.test(code)) return effectsOf(code, []);
+  return effectsOf(rewrite(body, String).replace(/''([\w.]+)''/g, "'$1'"), []);
 }
 
-function isComment(token: string): boolean {
-  return token.startsWith('--') || token.startsWith('/*');
+export function hasEffects(effects: SqlEffects): boolean {
+  const { settings, temporaryTables, setsConstraints, unlocks, outlivesTransaction } = effects;
+  const count = settings.length + temporaryTables.length;
+  return count > 0 || setsConstraints || unlocks || outlivesTransaction;
+}
+
+function contentOf(literal: string): string {
+  const tagLength = literal[0] === '$' ? literal.indexOf('$', 1) + 1 : 0;
+  if (tagLength) return literal.slice(tagLength, -tagLength);
+  return literal.slice(literal.indexOf("'") + 1, -1).replaceAll("''", "'");
 }
 
 function effectsOf(code: string, values: readonly unknown[]): SqlEffects {
@@ -85,14 +84,15 @@ function effectsOf(code: string, values: readonly unknown[]): SqlEffects {
     setsConstraints: false,
     unlocks: /\bpg_advisory_unlock/i.test(code),
     outlivesTransaction: LASTING.test(code),
-    calls: [...code.matchAll(CALLED)].map(([, quoted, bare]) => quoted ?? bare.toLowerCase()),
+    calls: namesIn(code).calls,
   };
   for (const [, scope, target] of code.matchAll(SET)) {
     const word = target?.toLowerCase().replaceAll('"', '').replace(/\s+/, ' ');
     const lifetime = scope?.toLowerCase() === 'local' ? 'local' : 'session';
     if (word === 'constraints') effects.setsConstraints = true;
     // With neither a scope nor a name, this is most often a piece of a computed UPDATE.
-    else if (!word && !scope) effects.outlivesTransaction = true;
+    else if (!word && !scope) effects.settings.push({ name: ANY_SETTING, lifetime });
+    else if (word === 'characteristics') effects.settings.push({ name: ANY_SETTING, lifetime });
     // Postgres ends SET TRANSACTION with a savepoint by itself.
     else if (!word?.startsWith('transaction')) {
       effects.settings.push({ name: word && (ALIASES.get(word) ?? word), lifetime });

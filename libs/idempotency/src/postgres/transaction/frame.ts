@@ -1,5 +1,4 @@
 import { type Deferred, deferred } from '../../core/async.js';
-import type { Reading } from '../safety-nets/readings.js';
 
 export type FrameKind =
   /** The request's transaction itself. */
@@ -12,7 +11,7 @@ export type FrameKind =
   /** The transaction of a `save()`, or around a callback: the async context tells its statements. */
   | 'save'
   | 'callback'
-  /** Begun and ended by hand. Another's statement may be a part of it or a parallel neighbour. */
+  /** Begun and ended by hand. Other sessions' statements run inside it, and do not wait for it. */
   | 'manual'
   | 'statement';
 
@@ -25,16 +24,10 @@ export class Frame {
   readonly depth: number;
   /** The inner transaction whose end is the end of a `SET LOCAL` made here. */
   readonly level: Frame | undefined;
-  /** A statement of its owner has failed, which dooms it as it would a real transaction. */
-  isAborted = false;
-  /** It has lost writes to a failure that could not be undone alone. */
-  defect?: Error;
   /** The app sets savepoints of its own in it. */
   hasSavepoints = false;
   /** The number of its first statement that may have written or locked, its inner frames included. */
   firstWrite = Infinity;
-  /** Reads from outside that may have seen its writes. */
-  outsideReads?: Reading[];
   /** Work that belongs here, and waits for an inner frame to close. */
   waiting?: Set<() => void>;
   private writer?: object;
@@ -44,7 +37,7 @@ export class Frame {
   constructor(
     readonly kind: FrameKind,
     readonly parent?: Frame,
-    /** The query runner that has begun it. */
+    /** The session that has begun it. */
     readonly owner?: object,
   ) {
     this.depth = parent ? parent.depth + 1 : 0;
@@ -58,18 +51,30 @@ export class Frame {
     return this.kind !== 'attempt' && this.kind !== 'manual';
   }
 
-  /** Another runner's write in it would have had a transaction of its own, and must not be undone. */
-  get ownsNoOthers(): boolean {
+  /** Another session's write in it would have had a transaction of its own, and must not be undone. */
+  get mayUndoOnlyOwnWrites(): boolean {
     return this.kind === 'manual' || this.kind === 'save';
   }
 
-  /** What its code does after an undo must not be kept either. */
-  get hasStragglers(): boolean {
+  /** What its code does after it is undone must not be kept either. */
+  get undoesLateWork(): boolean {
     return this.kind === 'attempt' || this.kind === 'step' || this.kind === 'run';
   }
 
   get hasWritten(): boolean {
     return this.firstWrite < Infinity;
+  }
+
+  /** It has done more than take locks. */
+  get hasWriter(): boolean {
+    return !!this.writer;
+  }
+
+  /** This frame and those around it, down to `base`, which is left out. */
+  downTo(base?: Frame): Frame[] {
+    const frames: Frame[] = this === base ? [] : [this];
+    for (let frame; (frame = frames.at(-1)?.parent) && frame !== base;) frames.push(frame);
+    return frames;
   }
 
   hasWriterOtherThan(owner: object | undefined): boolean {

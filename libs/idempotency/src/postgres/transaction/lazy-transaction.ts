@@ -1,60 +1,62 @@
-import { ignore } from '../../core/async.js';
+import { ignore, LATE, within } from '../../core/async.js';
 import { unavailable } from '../../core/exception.js';
-import type { IsolationLevel } from '../../core/store.js';
-import type { KeyLock } from '../locks/claim-queue.js';
-import { FENCE, sqlState, STATEMENT_IS_GONE } from '../errors.js';
+import type { Setting } from '../../core/unit-of-work.js';
 import { type Connection, ROLLBACK_TIMEOUT_MS } from '../connection/connection.js';
-import type { LockManager } from '../locks/lock-manager.js';
-import { CHECK_DEFERRED, SERVER_TIMEOUT_MARGIN_MS } from '../locks/lock-statements.js';
 import type { AppQuery, Pipeline, Reply, Statement } from '../connection/pipeline.js';
-import type { Pool } from '../connection/pool.js';
-import { rolledBack } from './stragglers.js';
-import type { ServerInfo } from '../connection/server-info.js';
+import { prepared } from '../connection/prepared.js';
+import { tighten } from '../connection/settings.js';
+import { FENCE, sqlState, STATEMENT_IS_GONE } from '../errors.js';
+import type { KeyLock } from '../locks/claim-queue.js';
+import { CHECK_DEFERRED, SERVER_TIMEOUT_MARGIN_MS } from '../locks/lock-statements.js';
+import type { StoreContext } from '../store-context.js';
+import { type CommitState, rolledBack } from './commit-state.js';
+import type { TransactionHooks } from './hooks.js';
+import { SerialQueue } from './serial-queue.js';
+import { OUTSIDE_LOCK_TIMEOUT_MS, type TransactionTerms } from './terms.js';
 
-/** How long a rollback waits for a statement that is running, before it closes the connection. */
-const STRAGGLER_GRACE_MS = 250;
+/** How long a rollback waits for a statement that is running, before it goes on without it. */
+const ROLLBACK_GRACE_MS = 250;
 
-export interface Server {
-  pool: Pool;
-  locks: LockManager;
-  serverInfo: ServerInfo;
+const READ_ONLY: Statement = [prepared("SELECT set_config('transaction_read_only', 'on', true)")];
+const LIMIT_LOCK_WAITS: Statement = [
+  `SELECT ${tighten('lock_timeout', `${OUTSIDE_LOCK_TIMEOUT_MS}`)}`,
+];
+
+/** The transaction has gone on without this statement, which is left to end on its old connection. */
+export class Abandoned extends Error {
+  constructor(readonly result: Promise<unknown>) {
+    super();
+  }
 }
 
-export interface TransactionTerms {
-  isolationLevel: IsolationLevel;
-  timeoutMs: number;
-  /** Its request holds another connection. */
-  isSecond: boolean;
-}
+type Answered = Pipeline & { result?: unknown };
 
 /**
  * A request's connection and its transaction, both taken at the first statement and given back at
- * the end. The next statement begins anew. All use of it goes through `inQueue`.
+ * the end. The next statement begins anew. All use of it goes through its queue.
  */
-export class LazyTransaction {
-  keyLock?: KeyLock;
-  /** The connection holds a setting or a lock, so it is kept until `end` and then closed. */
-  hasSessionState = false;
-  private failure?: Error;
+export class LazyTransaction extends SerialQueue {
+  private lock?: KeyLock;
+  private deadline: number;
   private hasEnded = false;
-  private lease?: Connection;
+  private connection?: Connection;
   private isOpen = false;
   private prepended: Statement[] = [];
-  private running?: Pipeline;
-  private unfinished = 0;
-  private tail: Promise<unknown> = Promise.resolve();
+  /** The app's statement that is on its way, and what gives up waiting for it. */
+  private running?: { result: Promise<unknown>; reject: (error: Abandoned) => void };
 
   constructor(
-    private readonly server: Server,
-    readonly terms: TransactionTerms,
-    /** Sent after each `BEGIN`. */
-    private readonly settings: () => Statement[],
-  ) {}
+    private readonly store: StoreContext,
+    private readonly terms: TransactionTerms,
+    private readonly state: CommitState,
+    private readonly hooks: TransactionHooks,
+  ) {
+    super();
+    this.deadline = performance.now() + terms.timeoutMs;
+  }
 
-  /** Why nothing more may be committed, as when it is unknown what the server did. */
-  get lost(): Error | undefined {
-    if (this.hasEnded) this.failure ??= rolledBack("The request's transaction");
-    return this.failure;
+  get keyLock(): KeyLock | undefined {
+    return this.lock;
   }
 
   get hasBegun(): boolean {
@@ -62,46 +64,48 @@ export class LazyTransaction {
   }
 
   get isConnected(): boolean {
-    return !!this.lease;
+    return !!this.connection;
   }
 
-  get isBusy(): boolean {
-    return this.unfinished > 0;
+  /** Any connection would do as well as its own. */
+  get isPristine(): boolean {
+    return !this.isOpen && this.terms.purpose !== 'outside' && this.settings().length === 0;
   }
 
-  drained(): Promise<unknown> {
-    return this.tail;
+  /** From now on, each transaction begins by proving that the key is still locked. */
+  runUnder(keyLock: KeyLock): void {
+    this.lock = keyLock;
+    this.deadline = performance.now() + keyLock.timeoutMs;
   }
 
-  inQueue<T>(work: () => Promise<T>): Promise<T> {
-    const result = this.unfinished++ ? this.tail.then(work) : work();
-    const done = (): void => void this.unfinished--;
-    this.tail = result.then(done, done);
-    return result;
+  settings(): readonly Setting[] {
+    const own = this.hooks.session?.settings();
+    return own ? [...this.terms.settings, ...own] : this.terms.settings;
   }
 
-  /** Rides ahead of the next statement. */
+  /** Sends it ahead of the next statement, in the same round trip. */
   prepend(statement: Statement): void {
     this.prepended.push(statement);
   }
 
   async connect(): Promise<void> {
-    if (this.lost) throw this.lost;
-    if (this.lease) return;
+    this.assertUsable();
+    if (this.connection) return;
     const { isolationLevel, timeoutMs, isSecond } = this.terms;
-    const clientId = this.keyLock?.key?.id.clientId;
-    const wish = { clientId, isolationLevel, isSecond, patienceMs: timeoutMs };
-    const lease = await this.server.pool.lease(wish, this.server.locks).catch((error: unknown) => {
-      throw unavailable('The request got no database connection', error);
-    });
-    this.lease = lease;
-    lease.onLost = (error) => {
-      if (this.lease !== lease) return;
-      this.lose(unavailable('The transaction was lost', error));
+    const request = {
+      clientId: this.lock?.key?.id.clientId,
+      isolationLevel,
+      isSecond,
+      patienceMs: timeoutMs,
     };
-    if (!this.lost) return;
-    await this.rollBack();
-    throw this.lost as Error;
+    try {
+      this.connection = await this.store.pool.lease(request, this.store.locks);
+    } catch (error) {
+      throw unavailable('The request got no database connection', error);
+    }
+    this.connection.onLost = this.onLost.bind(this, this.connection);
+    if (this.hasEnded || this.state.lostBecause) await this.rollBack();
+    this.assertUsable();
   }
 
   async send(statements: Statement[]): Promise<Reply[]> {
@@ -113,138 +117,203 @@ export class LazyTransaction {
     return (await this.exchange([], app)).result;
   }
 
+  /** Before the transaction has begun: holds a connection for this round trip only, and cannot write. */
+  async readAlone(internal: Statement[], app?: AppQuery): Promise<Answered> {
+    await this.connect();
+    const pipeline: Answered = { internal: [READ_ONLY, ...internal], app, replies: [] };
+    try {
+      pipeline.result = await this.transmit(this.connection!, pipeline);
+      pipeline.replies.shift();
+      return pipeline;
+    } finally {
+      await this.rollBack();
+    }
+  }
+
   /** Commits the statements with what the transaction holds. Small ones need no transaction. */
   async commit(statements: Statement[], isSmall: boolean): Promise<void> {
-    const { keyLock, server } = this;
-    if (this.lost) throw this.lost;
+    const { lock, store } = this;
+    this.assertUsable();
     if (!this.isOpen && statements.length === 0) return this.rollBack();
-    if (!this.lease && isSmall && keyLock && (await server.locks.send(keyLock, statements))) return;
-    await this.connect();
-    const lease = this.lease!;
-    const checks = lease.isLoan ? [CHECK_DEFERRED] : [];
+    if (!this.connection && isSmall && lock && (await store.locks.send(lock, statements))) return;
+    if (!this.connection) await this.connect();
+    const connection = this.connection!;
+    const checks = connection.isLoan ? [CHECK_DEFERRED] : [];
     try {
       const last = [
         ...checks,
-        server.serverInfo.beforeCommit,
+        store.serverInfo.beforeCommit,
         ...statements,
-        lease.ending('COMMIT'),
+        connection.ending('COMMIT'),
       ];
-      if ((await this.send(last)).at(-1)!.command !== 'COMMIT') throw rolledBack('The commit');
+      const { replies } = await this.exchange(last);
+      if (replies.at(-1)!.command !== 'COMMIT') throw rolledBack('The commit');
     } catch (error) {
       await this.rollBack();
       throw error;
     }
-    this.ended();
+    this.forgetTransaction();
+    if (this.hooks.session?.mayHaveChanged) await this.releaseIfUnchanged();
+    else this.detach()?.release();
   }
 
   /** Never rejects: a connection that cannot roll back is closed. */
   async rollBack(): Promise<void> {
-    const { lease } = this;
-    if (lease && this.hasSessionState && !this.lost) {
-      if (this.isOpen)
-        await lease.sendWithin(ROLLBACK_TIMEOUT_MS, [lease.ending('ROLLBACK')]).catch(ignore);
-      return this.ended();
+    const { connection } = this;
+    const mustRollBack = this.isOpen || connection?.hasBegun;
+    if (connection && this.hooks.session?.mayHaveChanged && !this.hasEnded) {
+      this.forgetTransaction();
+      return this.releaseIfUnchanged(mustRollBack ? [connection.ending('ROLLBACK')] : []);
     }
-    const mustRollBack = this.isOpen || lease?.hasBegun;
     this.detach();
-    if (mustRollBack) await lease?.rollBack();
-    else lease?.release();
+    if (mustRollBack) await connection?.rollBack();
+    else connection?.release();
   }
 
-  /** Closes the connection if the statement that is running takes long. The next one begins anew. */
-  hurry(): void {
+  /** Goes on without the statement that is running, if it takes long. The next one begins anew. */
+  abandonSoon(): void {
     const { running } = this;
-    const close = (): void => {
-      if (!running || this.running !== running) return;
-      this.detach()?.destroy(rolledBack("The request's transaction"));
-    };
-    setTimeout(close, STRAGGLER_GRACE_MS).unref();
+    if (!running) return;
+    setTimeout(() => this.running === running && this.abandon(), ROLLBACK_GRACE_MS).unref();
   }
 
-  /** Gives up for good. A statement that is still running is stopped by closing its connection. */
+  /** Gives up for good. */
   async end(): Promise<void> {
     this.hasEnded = true;
-    if (!this.lease) return;
-    if (this.isBusy || this.hasSessionState) this.detach()!.destroy(this.lost!);
+    if (!this.connection) return;
+    if (this.running) this.abandon();
+    else if (this.isBusy) this.detach()!.destroy(rolledBack());
     else await this.rollBack();
   }
 
   lose(error: Error): void {
-    this.failure ??= error;
+    this.state.lose(error);
     this.detach()?.destroy(error);
+  }
+
+  private onLost(connection: Connection, error: Error): void {
+    if (this.connection === connection) this.lose(unavailable('The transaction was lost', error));
+  }
+
+  private assertUsable(): void {
+    if (this.state.lostBecause) throw this.state.lostBecause;
+    if (this.hasEnded) throw rolledBack();
   }
 
   private async exchange(
     statements: Statement[],
     app?: AppQuery,
     mayRetry = true,
-  ): Promise<Pipeline & { result: unknown }> {
-    if (!this.lease || this.lost) await this.connect();
-    const [lease, keyLock, prepended] = [this.lease!, this.keyLock, this.prepended];
-    const wasOpen = this.isOpen;
-    const settings = wasOpen ? [] : this.settings();
-    const internal = wasOpen ? [] : [this.begin(lease)];
+  ): Promise<Answered> {
+    if (!this.connection) await this.connect();
+    const { lock, prepended, isOpen: wasOpen } = this;
+    const connection = this.connection!;
+    const settings = wasOpen ? [] : this.settingStatements();
+    const internal = wasOpen ? [] : [this.begin(connection)];
     // On the very connection that holds the key's lock, it needs no proof.
-    const needsProof = keyLock?.key && !keyLock.isCovered && keyLock.token !== lease.lentUnder;
-    const proven = needsProof ? keyLock.token : undefined;
+    const needsProof = lock?.key && !lock.isCovered && lock.token !== connection.lentUnder;
+    const proven = needsProof ? lock.token : undefined;
     const proofAt = proven ? internal.length : -1;
     if (proven || !wasOpen) internal.push(this.secure(proven));
     const prefixLength = internal.push(...settings, ...prepended);
-    const pipeline = { internal, app, replies: [] as Reply[], result: undefined as unknown };
+    const pipeline: Answered = { internal, app, replies: [], result: undefined };
     internal.push(...statements);
-    this.running = pipeline;
     this.isOpen = true;
     this.prepended = [];
     try {
-      pipeline.result = await lease.exchange(pipeline);
+      pipeline.result = await this.transmit(connection, pipeline);
       return pipeline;
     } catch (error) {
       const [state, failedAt] = [sqlState(error), pipeline.replies.length];
-      if (this.lease !== lease || !state || failedAt >= prefixLength) throw error;
+      if (this.connection !== connection || !state || failedAt >= prefixLength) throw error;
       const isUnproven = state === FENCE && failedAt === proofAt;
       if ((isUnproven || state === STATEMENT_IS_GONE) && !wasOpen && mayRetry) {
         await this.rollBack();
-        if (isUnproven) await this.server.locks.reclaim(keyLock!, proven!).catch(ignore);
+        if (isUnproven) await this.store.locks.reclaim(lock!, proven!).catch(ignore);
         this.prepended = prepended;
         return await this.exchange(statements, app, false);
       }
       const what = failedAt === proofAt ? "The key's lock was lost" : 'The transaction was lost';
       this.lose(unavailable(what, error));
-      throw this.lost!;
+      throw this.state.lostBecause!;
     } finally {
-      this.running = undefined;
-      if (proven && this.lease === lease && pipeline.replies.length > proofAt)
-        keyLock!.isCovered = true;
+      if (proven && this.connection === connection && pipeline.replies.length > proofAt)
+        lock!.isCovered = true;
     }
   }
 
-  private begin(lease: Connection): Statement {
-    const verb = lease.hasBegun ? 'SET TRANSACTION' : 'BEGIN';
-    lease.hasBegun = lease.isLoan;
+  private async transmit(connection: Connection, pipeline: Pipeline): Promise<unknown> {
+    const result = connection.exchange(pipeline);
+    try {
+      if (!pipeline.app) return await result;
+      return await new Promise((resolve, reject) => {
+        this.running = { result, reject };
+        result.then(resolve, reject);
+      });
+    } finally {
+      this.running = undefined;
+    }
+  }
+
+  /** Closing the connection would reject the statement, so that waits until `timeoutMs` is over. */
+  private abandon(): void {
+    const { result, reject } = this.running!;
+    const connection = this.detach();
+    if (!connection) return;
+    const remainingMs = connection.isLoan ? 0 : this.deadline - performance.now();
+    reject(new Abandoned(result));
+    if (remainingMs < 1) return connection.destroy(rolledBack());
+    void within(remainingMs, result.catch(ignore)).then((end) =>
+      end === LATE ? connection.destroy(rolledBack()) : connection.rollBack(),
+    );
+  }
+
+  private begin(connection: Connection): Statement {
+    const verb = connection.hasBegun ? 'SET TRANSACTION' : 'BEGIN';
+    connection.hasBegun = connection.isLoan;
     return [`${verb} ISOLATION LEVEL ${this.terms.isolationLevel}`];
   }
 
   private secure(token = ''): Statement {
     const timeoutMs = String(this.terms.timeoutMs + SERVER_TIMEOUT_MARGIN_MS);
-    return [this.server.serverInfo.secureSql, timeoutMs, token && this.keyLock!.key!.lock, token];
+    return [this.store.serverInfo.secureSql, timeoutMs, token && this.lock!.key!.lock, token];
   }
 
-  private ended(): void {
-    if (this.hasSessionState) this.forgetTransaction();
-    else this.detach()?.release();
+  private settingStatements(): Statement[] {
+    const all = this.settings().map((pair): Statement => [
+      'SELECT set_config($1, $2, true)',
+      ...pair,
+    ]);
+    return this.terms.purpose === 'outside' ? [...all, LIMIT_LOCK_WAITS] : all;
+  }
+
+  /** A connection that holds a setting or a lock stays with the request, and is closed at its end. */
+  private async releaseIfUnchanged(first: Statement[] = []): Promise<void> {
+    const { connection } = this;
+    if (!connection) return;
+    connection.hasBegun = connection.isLoan;
+    const ask = (check: Statement): Promise<Reply[]> =>
+      connection.sendWithin(ROLLBACK_TIMEOUT_MS, [...first, check]);
+    try {
+      if (!(await this.hooks.session!.hasChanged(ask))) this.detach()?.release();
+    } catch (error) {
+      this.lose(unavailable('The connection was lost', error));
+    }
   }
 
   private detach(): Connection | undefined {
-    const { lease } = this;
-    if (lease && this.hasSessionState) lease.closeBecause ??= new Error('The session was changed');
-    this.lease = undefined;
+    const { connection } = this;
+    if (connection && this.hooks.session?.mayHaveChanged)
+      connection.closeBecause ??= new Error('The session was changed');
+    this.connection = undefined;
     this.forgetTransaction();
-    return lease;
+    return connection;
   }
 
   private forgetTransaction(): void {
+    if (this.isOpen) this.hooks.onTransactionEnd();
     this.isOpen = false;
     this.prepended = [];
-    if (this.keyLock) this.keyLock.isCovered = false;
+    if (this.lock) this.lock.isCovered = false;
   }
 }

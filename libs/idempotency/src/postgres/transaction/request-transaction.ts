@@ -1,257 +1,235 @@
 import { ISOLATION_LEVELS, type IsolationLevel } from '../../core/store.js';
-import { transactionFailed } from '../errors.js';
-import type { Frame, FrameKind } from './frame.js';
-import { FrameStack } from './frame-stack.js';
-import type { HandOver, Waker } from '../safety-nets/hand-over.js';
-import type { FunctionCatalog } from '../safety-nets/session-state.js';
-import { tighten } from '../connection/settings.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
-import { haveChanged } from '../safety-nets/readings.js';
-import {
-  type AppStatement,
-  inFailedTransaction,
-  overlap,
-  StatementRunner,
-} from './statement-runner.js';
-import { rolledBack } from './stragglers.js';
-import { type Server, LazyTransaction, type TransactionTerms } from './lazy-transaction.js';
+import { transactionFailed } from '../errors.js';
+import type { StoreContext } from '../store-context.js';
+import { CommitState, inFailedTransaction, overlap, rolledBack } from './commit-state.js';
+import type { Frame } from './frame.js';
+import { FrameStack } from './frame-stack.js';
+import type { AppStatement, TransactionHooks } from './hooks.js';
+import { Abandoned, LazyTransaction } from './lazy-transaction.js';
+import { StatementRunner } from './statement-runner.js';
+import type { TransactionTerms } from './terms.js';
 
-export interface StoreContext extends Server {
-  handOver: HandOver;
-  catalog: FunctionCatalog;
-}
-
-/** Postgres sees no deadlock when a request waits for a statement that waits for that request. */
-export const OUTSIDE_LOCK_TIMEOUT_MS = 2_000;
-const LIMIT_LOCK_WAITS: Statement = [
-  `SELECT ${tighten('lock_timeout', `${OUTSIDE_LOCK_TIMEOUT_MS}`)}`,
-];
+export type HookFactory = (transaction: RequestTransaction) => TransactionHooks;
 
 const AGAIN = Symbol('again');
 
-/** All the database work of one request: what a data layer sends its statements and transactions to. */
-export class RequestTransaction implements Waker {
-  readonly transaction: LazyTransaction;
+/**
+ * All the database work of one request, in three layers: `stack` says whose turn it is, `statements`
+ * sets the savepoints, and `lazy` talks to Postgres. A method that is given a frame resolves to
+ * nothing if that frame's code no longer belongs to the request.
+ */
+export class RequestTransaction {
+  readonly state = new CommitState();
   readonly stack: FrameStack;
   readonly statements: StatementRunner;
-  readonly request: object;
-  /** The `run()` calls that hold a lock in it. */
-  nestedRuns = 0;
-  private readonly inherited: Statement[];
+  readonly lazy: LazyTransaction;
+  readonly hooks: TransactionHooks;
 
   constructor(
-    readonly shared: StoreContext,
-    terms: TransactionTerms,
-    /** The request's own, if this one was opened by `outsideTransaction()`. */
-    readonly inside?: RequestTransaction,
+    readonly store: StoreContext,
+    readonly terms: TransactionTerms,
+    private readonly createHooks: HookFactory,
+    /** The transaction that this one was forked from. */
+    readonly parent?: RequestTransaction,
   ) {
-    this.transaction = new LazyTransaction(shared, terms, () => this.settings());
     this.stack = new FrameStack(terms.timeoutMs);
-    this.statements = new StatementRunner(this.transaction, shared.catalog);
-    this.request = inside?.request ?? this;
-    this.inherited = inside ? [...inside.settings(), LIMIT_LOCK_WAITS] : [];
+    this.hooks = createHooks(this);
+    this.lazy = new LazyTransaction(store, terms, this.state, this.hooks);
+    this.statements = new StatementRunner(this.lazy, this.state, this.hooks);
   }
 
-  /** Resolves to pg's result, or to nothing if the statement belongs on the pool. */
-  async run(base: Frame, statement: AppStatement): Promise<unknown> {
-    const { transaction, stack, statements } = this;
-    const { kind, own } = statement;
-    if (kind === 'control') {
-      const advice = "would end the request's transaction. Use dataSource.transaction().";
-      throw statements.markRollbackOnly(new Error(`A raw BEGIN, COMMIT or ROLLBACK ${advice}`));
-    }
-    // An upload is read before its key is claimed, and a slow one must hold no connection.
-    const isEarly = !transaction.keyLock && !this.inside && !transaction.isConnected;
-    if (isEarly && kind === 'read' && !own && stack.state === 'open') return undefined;
-    const waiting = this.waitForWaker();
-    if (waiting) await waiting;
-    const committing = this.shared.handOver.beforeStatement(this, statement.sql);
-    if (committing) await committing;
+  /** Another transaction of the same request, with its settings, on a connection of its own. */
+  fork(purpose: 'outside' | 'late', isolationLevel: IsolationLevel): RequestTransaction {
+    const { lazy, terms } = this;
+    const isSecond = lazy.isConnected || lazy.isBusy || terms.isSecond;
+    const own = { ...terms, purpose, isolationLevel, isSecond, settings: lazy.settings() };
+    return new RequestTransaction(this.store, own, this.createHooks, this);
+  }
 
-    const perform = async (home: Frame, top: Frame): Promise<unknown> => {
-      if (!transaction.isConnected && top.state === 'open') await transaction.connect();
-      if (top.state !== 'open') {
-        if (!transaction.hasBegun) await transaction.rollBack();
-        return AGAIN;
-      }
-      try {
-        return await statements.run(home, top, statement);
-      } finally {
-        this.noteAnswer();
-      }
-    };
+  /** Resolves to pg's result. */
+  async run(base: Frame, statement: AppStatement): Promise<unknown> {
+    const { stack, hooks } = this;
+    hooks.onStatement(statement);
+    if (statement.kind === 'control') {
+      const advice = "would end the request's transaction. Use dataSource.transaction().";
+      throw this.state.markRollbackOnly(new Error(`A raw BEGIN, COMMIT or ROLLBACK ${advice}`));
+    }
     const enqueue = (home: Frame): Promise<unknown> => {
+      if (statement.own?.state === 'undone') throw rolledBack('The inner transaction');
       const { top } = stack;
-      return transaction.inQueue(() => perform(home, top));
+      return this.lazy.enqueue(() => this.perform(home, top, statement));
     };
-    const mayPass = (frame: Frame, isImpatient: boolean): boolean =>
-      !statements.local.has(frame) && (isImpatient || !frame.hasWritten);
-    for (;;) {
-      if (own?.state === 'undone') throw rolledBack('The inner transaction');
-      const result = await stack.inTurn(base, enqueue, kind === 'read' ? mayPass : undefined);
-      if (result !== AGAIN) return result;
+    const mayPass = (frame: Frame, hasWaited: boolean): boolean =>
+      !hooks.session?.has(frame) && (hasWaited || !frame.hasWritten);
+    try {
+      for (;;) {
+        const isRead = statement.kind === 'read';
+        const result = await stack.inTurn(base, enqueue, isRead ? mayPass : undefined);
+        if (result !== AGAIN) return result;
+      }
+    } catch (error) {
+      if (error instanceof Abandoned) return error.result;
+      throw error;
     }
   }
 
   /** Statements of ours in a frame. After a failure, the frame is empty. */
-  async send(frame: Frame, writes: boolean, internal: Statement[]): Promise<Reply[]> {
-    const { transaction, stack, statements } = this;
-    const perform = async (): Promise<Reply[] | undefined> => {
-      if (frame.state === 'open') await transaction.connect();
-      if (frame.state !== 'open') return undefined;
-      statements.savepoints.enter(frame, true);
-      const replies = await transaction.send(internal).catch(async (error: unknown) => {
-        await statements.undo(frame, error);
+  async send(frame: Frame, writes: boolean, internal: Statement[]): Promise<Reply[] | undefined> {
+    const { lazy, stack, statements } = this;
+    const perform = async (home: Frame): Promise<Reply[] | undefined> => {
+      if (home.state === 'open') await lazy.connect();
+      if (home.state !== 'open') return undefined;
+      statements.savepoints.enter(home, true);
+      const replies = await lazy.send(internal).catch(async (error: unknown) => {
+        if (home.state !== 'open') return undefined;
+        await statements.undo(home, error);
         throw error;
       });
-      if (writes) statements.noteWrite(frame, frame.owner);
-      this.noteAnswer();
+      if (writes) statements.noteWrite(home, home.owner);
+      this.hooks.onAnswer(writes);
       return replies;
     };
-    await this.waitForWaker();
-    const replies = await stack.inTurn(frame, () => transaction.inQueue(perform));
-    if (!replies) throw rolledBack('The inner transaction');
-    return replies;
-  }
-
-  /** Resolves to nothing if the request has ended. */
-  async open(base: Frame, kind: FrameKind, owner?: object): Promise<Frame | undefined> {
-    return this.stack.inTurn(base, () => this.stack.push(kind, owner));
+    this.hooks.onStatement();
+    return stack.inTurn(frame, (home) => lazy.enqueue(() => perform(home)));
   }
 
   /** Commits an inner transaction. If it rejects, the frame is still open. */
   async release(frame: Frame): Promise<void> {
-    const { transaction, stack, statements } = this;
+    const { lazy, stack, state } = this;
     const release = (): unknown => {
       if (frame.state === 'undone') throw rolledBack('The inner transaction');
       if (frame.state === 'released') return undefined;
-      if (transaction.isBusy) return transaction.drained().then(() => AGAIN);
-      const frames = stack.above(frame.parent);
-      const failure = transaction.lost ?? frames.find(({ defect }) => defect)?.defect;
+      if (lazy.isBusy) return lazy.drained().then(() => AGAIN);
+      const failure = state.lostBecause ?? state.failureIn(stack.top, frame.parent);
       if (failure) throw failure;
-      if (frames.some((other) => other !== frame && other.kind !== 'attempt')) {
-        throw statements.markRollbackOnly(overlap('one committed while another was open'));
+      if (stack.above(frame).some(({ kind }) => kind !== 'attempt')) {
+        throw state.refuse(overlap('one committed while another was open'));
       }
       // Once aborted, Postgres refuses a RELEASE, and answers a COMMIT with a quiet rollback.
-      if (frame.isAborted && frame.level !== frame) throw inFailedTransaction();
-      if (frame.isAborted) return this.undo(frame, true);
-      if (statements.local.has(frame)) return this.endLocalState(frame).then(() => AGAIN);
-      statements.savepoints.release(frame);
+      if (state.isAborted(frame) && frame.level !== frame) throw inFailedTransaction();
+      if (state.isAborted(frame)) return this.undo(frame, true);
+      if (this.hooks.session?.has(frame)) return this.endSessionState(frame).then(() => AGAIN);
+      this.statements.savepoints.release(frame);
       return stack.resume(stack.pop(frame, 'released'));
     };
     while ((await stack.inTurn(frame, release)) === AGAIN);
   }
 
   /** Takes effect at once, and resolves when Postgres has followed. Never rejects. */
-  async undo(frame: Frame, ownsNoOthers = frame.ownsNoOthers): Promise<void> {
-    const { transaction, stack, statements } = this;
+  async undo(frame: Frame, onlyOwnWrites = frame.mayUndoOnlyOwnWrites): Promise<void> {
+    const { lazy, stack, statements, hooks } = this;
     if (frame.state !== 'open' || stack.isOver) return;
-    const isBusy = transaction.isBusy;
+    const { isBusy } = lazy;
     const frames = stack.pop(frame, 'undone');
-    const undoing = transaction.inQueue(async () => {
-      const isNeighbour = (other: Frame): boolean =>
+    const rollBack = async (): Promise<void> => {
+      const isOthers = (other: Frame): boolean =>
         other.hasWriterOtherThan(frame.owner) || (!!other.owner && other.owner !== frame.owner);
-      if (ownsNoOthers && frames.some(isNeighbour)) {
-        statements.markRollbackOnly(overlap("one rolled back over another query runner's write"));
+      if (onlyOwnWrites && frames.some(isOthers)) {
+        this.state.refuse(overlap("one rolled back over another query runner's write"));
       }
-      for (const each of frames) statements.local.discard(each);
       // A save() past the budget that has written nothing needs no undo.
       if (frame.kind === 'save' && !frame.hasWritten) statements.savepoints.release(frame);
       else await statements.undo(frame, 'a save() failed half-way');
-      if (await haveChanged(transaction, frame.outsideReads ?? []).catch(() => true)) {
-        statements.markRollbackOnly(overlap('one rolled back writes that the other had read'));
-      }
-      this.noteAnswer();
+    };
+    const undoing = lazy.enqueue(async () => {
+      await hooks.aroundRollback(frames, rollBack);
+      hooks.onAnswer(false);
     });
-    // A straggler's slow statement must not delay the answer, where no write would be lost with it.
+    // A slow statement that nobody awaits must not delay the answer, unless a write would go with it.
     const isAll = frame.kind === 'root' || frame.kind === 'attempt';
-    if (isBusy && isAll && !stack.above().some(({ hasWritten }) => hasWritten)) transaction.hurry();
+    if (isBusy && isAll && !stack.above().some(({ hasWritten }) => hasWritten)) lazy.abandonSoon();
     stack.resume(frames);
     for (const each of frames) each.announce(false);
     await undoing;
   }
 
   assertIsolation(asked: IsolationLevel | undefined): void {
-    const { terms, isConnected, isBusy } = this.transaction;
+    const { terms, lazy } = this;
     // Postgres runs READ UNCOMMITTED as READ COMMITTED.
     const rank = (level: IsolationLevel): number => Math.max(ISOLATION_LEVELS.indexOf(level), 1);
     if (!asked || rank(asked) <= rank(terms.isolationLevel)) return;
-    if (this.inside && !isConnected && !isBusy) return void (terms.isolationLevel = asked);
+    if (this.parent && !lazy.isConnected && !lazy.isBusy)
+      return void (terms.isolationLevel = asked);
     throw new Error(
       `An inner transaction asked for ${asked}, but the request runs at ${terms.isolationLevel}. ` +
         `Set @Idempotent({ isolationLevel: '${asked}' }).`,
     );
   }
 
-  /** Waits for the work above `caller`. Rejects if what has been written cannot be committed. */
-  async prepare(caller: Frame, isLast: boolean): Promise<void> {
-    const { transaction, stack, statements } = this;
+  /**
+   * Waits for the work above `caller`, and rejects if what has been written cannot be committed.
+   * New work then waits for the end of `what`.
+   */
+  async prepare(caller: Frame, what?: 'request' | 'step'): Promise<void> {
+    const { lazy, stack, state } = this;
+    const checking = this.hooks.beforeCommit();
+    if (checking) await checking;
     try {
-      if (stack.state === 'open' && stack.unsettled(caller)) await stack.settle(caller);
+      if (stack.unsettled(caller)) await stack.settle(caller);
     } catch (error) {
-      statements.markRollbackOnly(error as Error);
+      state.markRollbackOnly(error as Error);
     }
-    if (isLast && stack.state === 'open') stack.state = 'ending';
-    while (transaction.isBusy) await transaction.drained();
-    const doomed = stack.above().find(({ defect, isAborted }) => defect ?? isAborted);
-    const failure = transaction.lost ?? statements.defect ?? doomed?.defect;
-    if (failure ?? doomed)
-      throw transactionFailed(failure ?? 'An open inner transaction had failed.');
+    if (what) stack.close(what === 'step' ? caller : undefined);
+    while (lazy.isBusy) await lazy.drained();
+    const obstacle = stack.isOver ? (state.lostBecause ?? rolledBack()) : state.obstacle(stack.top);
+    if (obstacle) throw transactionFailed(obstacle);
   }
 
   /** Commits what has been written, with the statements. The next statement begins anew. */
   commit(statements: Statement[], isSmall: boolean): Promise<void> {
-    const commit = this.transaction.inQueue(() => this.transaction.commit(statements, isSmall));
-    this.shared.handOver.noteCommit(this, commit);
-    return commit;
+    return this.lazy.enqueue(() => this.lazy.commit(statements, isSmall));
   }
 
-  /** `ended` follows the last commit, and sends later statements to the pool. Never rejects. */
-  end(state: 'ended' | 'aborted'): Promise<void> {
-    const ending = this.transaction.end();
+  /** Follows the last commit, or takes its place. Never rejects. */
+  end(state: 'committed' | 'rolled back'): Promise<void> {
+    const ending = this.lazy.end();
     this.stack.end(state);
     return ending;
   }
 
-  /** Tells the fate of what `frame` writes, once that is known. */
-  onEnd(frame: Frame, listener: (committed: boolean) => void): void {
-    const home = this.stack.homeOf(frame);
-    if (typeof home === 'string') listener(home === 'pool' && this.stack.state === 'ended');
-    else home.onEnd(listener);
-  }
-
-  waitForWaker(isHandlerOver = false): Promise<void> | undefined {
-    if (this.stack.isOver) return undefined;
-    // Holding no lock, it can wait. Giving up would repeat a write that its waker then commits.
-    const holdsNothing = isHandlerOver && this.statements.writes === 0;
-    const patienceMs = holdsNothing ? this.transaction.terms.timeoutMs : undefined;
-    return this.shared.handOver.wait(this.request, patienceMs)?.catch((error: Error) => {
-      throw this.statements.markRollbackOnly(error);
-    });
-  }
-
-  /** What the request has set outside any inner transaction holds in each of its transactions. */
-  private settings(): Statement[] {
-    const own = this.statements.local.carried();
-    const statements = own.map((pair): Statement => ['SELECT set_config($1, $2, true)', ...pair]);
-    return [...this.inherited, ...statements];
-  }
-
-  private noteAnswer(): void {
-    if (this.stack.isOver) return;
-    for (let frame: Frame | undefined = this.stack.top; frame; frame = frame.parent) {
-      if (frame.hasWritten) return this.shared.handOver.noteAnswer(this, this.stack.top);
+  /** In the queue. */
+  private async perform(home: Frame, top: Frame, statement: AppStatement): Promise<unknown> {
+    const { lazy, statements, hooks } = this;
+    const isOpen = (): boolean => top.state === 'open';
+    const wasRead = statement.kind === 'read';
+    try {
+      const waiting = isOpen() && hooks.beforeStatement(statement, top);
+      if (waiting) await waiting;
+      if (!lazy.isConnected && isOpen()) await lazy.connect();
+    } catch (error) {
+      if (isOpen()) throw error;
+    }
+    // What has turned out to be no read must wait for its turn as a write does.
+    const isOutOfTurn = wasRead && statement.kind !== 'read' && top !== home;
+    if (!isOpen() || isOutOfTurn) {
+      if (!lazy.hasBegun) await lazy.rollBack();
+      return AGAIN;
+    }
+    if (this.mayReadAlone(statement, top)) return (await statements.readAlone(statement)) ?? AGAIN;
+    try {
+      return await statements.run(home, top, statement);
+    } finally {
+      hooks.onAnswer(statement.kind === 'write' || statement.kind === 'call');
     }
   }
 
-  private endLocalState(frame: Frame): Promise<void> {
-    return this.transaction.inQueue(async () => {
-      await this.statements.local.end(frame).catch(async (error: unknown) => {
-        frame.isAborted = true;
+  private mayReadAlone({ kind, isPlainRead }: AppStatement, top: Frame): boolean {
+    const { lazy } = this;
+    if (kind !== 'read' || top.level || !lazy.isPristine) return false;
+    // An upload is read before its key is claimed, and the snapshot must be taken after that.
+    const isBeforeClaim = !lazy.keyLock && !this.parent;
+    return isBeforeClaim || (isPlainRead && this.terms.isolationLevel.startsWith('READ'));
+  }
+
+  private endSessionState(frame: Frame): Promise<void> {
+    return this.lazy.enqueue(async () => {
+      await this.hooks.session!.end(frame).catch(async (error: unknown) => {
+        this.state.abort(frame);
         await this.statements.undo(frame, error);
         throw error;
       });
-      this.noteAnswer();
+      this.hooks.onAnswer(false);
     });
   }
 }

@@ -1,8 +1,17 @@
+import type { Statement } from '../connection/pipeline.js';
 import type { Frame } from './frame.js';
 import type { LazyTransaction } from './lazy-transaction.js';
 
 /** Past 64 savepoints that have written, a transaction slows every snapshot on the server. */
 const BUDGET = 56;
+
+/** This many calls that may have written fit between the budget and that limit, and are not counted. */
+const UNCOUNTED_CALLS = 4;
+
+/** The transaction and each open savepoint that has written hold a lock on their own id. */
+const COUNT_WRITERS: Statement = [
+  "SELECT count(*)::text FROM pg_locks WHERE locktype = 'transactionid' AND pid = pg_backend_pid()",
+];
 
 /** A point to go back to. Frames that are entered by the same statement share one. */
 interface Mark {
@@ -24,12 +33,13 @@ interface Entry {
 export class Savepoints {
   private entries: Entry[] = [];
   private spent = 0;
+  private calls = 0;
 
   constructor(private readonly transaction: LazyTransaction) {}
 
   /** Before a statement in `top`. `isFree`: it cannot write, or needs a savepoint at any price. */
   enter(top: Frame, isFree: boolean): void {
-    if (!this.transaction.hasBegun) [this.entries, this.spent] = [[], 0];
+    if (!this.transaction.hasBegun) [this.entries, this.spent, this.calls] = [[], 0, 0];
     const fresh: Frame[] = [];
     for (let frame: Frame | undefined = top; frame && !this.entryOf(frame); frame = frame.parent) {
       fresh.unshift(frame);
@@ -48,12 +58,24 @@ export class Savepoints {
     this.entries[frame.depth].own ??= this.set(frame);
   }
 
-  noteWrite(): void {
+  /** Charges the budget for the outermost `count` savepoints, unless it has been already. */
+  noteWrite(count = Infinity): void {
+    let previous: Mark | undefined;
     for (const { mark } of this.entries) {
-      if (!mark?.name || mark.hasWritten) continue;
+      if (!mark?.name || mark === previous) continue;
+      if (count-- <= 0) return;
+      if (!mark.hasWritten) this.spent++;
       mark.hasWritten = true;
-      this.spent++;
+      previous = mark;
     }
+  }
+
+  /** After a statement of which only Postgres knows whether it wrote. */
+  async noteCall(): Promise<void> {
+    const isUncharged = ({ mark }: Entry): boolean => !!mark?.name && !mark.hasWritten;
+    if (!this.entries.some(isUncharged) || ++this.calls <= UNCOUNTED_CALLS) return;
+    const [{ rows }] = await this.transaction.send([COUNT_WRITERS]);
+    this.noteWrite(Number(rows[0][0]) - 1);
   }
 
   release(frame: Frame): void {

@@ -1,70 +1,62 @@
 import { messageOf, unavailable } from '../../core/exception.js';
 import { isTransient, READ_ONLY, sqlState } from '../errors.js';
+import { type CommitState, inFailedTransaction, overlap } from './commit-state.js';
 import { Frame } from './frame.js';
-import { type FunctionCatalog, SessionState } from '../safety-nets/session-state.js';
-import { LockWatch } from '../safety-nets/lock-watch.js';
-import type { AppQuery } from '../connection/pipeline.js';
-import { readingOf } from '../safety-nets/readings.js';
-import { Savepoints } from './savepoints.js';
-import type { SqlKind } from '../safety-nets/sql-kind.js';
+import type { AppStatement, TransactionHooks } from './hooks.js';
 import type { LazyTransaction } from './lazy-transaction.js';
+import { Savepoints } from './savepoints.js';
 
-export interface AppStatement extends AppQuery {
-  sql: string;
-  kind: SqlKind;
-  /** The query runner that sends it, and the inner transaction which that runner has open. */
-  sender: object;
-  own?: Frame;
-}
-
-export function overlap(how: string): Error {
-  return new Error(
-    `Inner transactions overlapped: ${how}. They share the request's connection, where locks ` +
-      'cannot keep them apart. Use dataSource.transaction(), whose calls take turns.',
-  );
-}
-
-/** Runs the app's statements so that one which fails undoes only what it would have on the pool. */
+/**
+ * Runs the app's statements so that one which fails undoes only what it would have on the pool.
+ * Each method is called in the transaction's queue.
+ */
 export class StatementRunner {
   readonly savepoints: Savepoints;
-  readonly local: SessionState;
-  /** Counts the statements that may have written or locked. */
-  writes = 0;
-  /** The app's latest statement failed for a reason that can pass. */
-  endsInFault = false;
-  /** A failure that forbids the commit, even if the handler catches it. */
-  defect?: Error;
-  private readonly locks: LockWatch;
+  private writeCount = 0;
+  private lastWasFault = false;
   private askedForReadOnly = false;
 
   constructor(
     private readonly transaction: LazyTransaction,
-    catalog: FunctionCatalog,
+    private readonly state: CommitState,
+    private readonly hooks: TransactionHooks,
   ) {
     this.savepoints = new Savepoints(transaction);
-    this.locks = new LockWatch(transaction, () => {
-      this.markRollbackOnly(overlap('a statement slipped past a hand-made one that held locks'));
-    });
-    const query = async (text: string, values: string[] = []): Promise<(string | null)[][]> =>
-      (await transaction.send([[text, ...values]]))[0].rows;
-    this.local = new SessionState({ query }, catalog);
   }
 
-  markRollbackOnly(defect: Error): Error {
-    this.defect ??= defect;
-    return defect;
+  /** Counts the statements that may have written or locked. */
+  get writes(): number {
+    return this.writeCount;
+  }
+
+  /** The app's latest statement failed for a reason that can pass. */
+  get endsInFault(): boolean {
+    return this.lastWasFault;
   }
 
   isFault(error: unknown): boolean {
     return isTransient(error) || (sqlState(error) === READ_ONLY && !this.askedForReadOnly);
   }
 
-  /** In the queue, and connected. `home` is where the caller belongs, and `top` where this runs. */
+  /** Runs a read without beginning the transaction. Resolves to nothing if it needs one after all. */
+  async readAlone(statement: AppStatement): Promise<unknown> {
+    try {
+      const { result } = await this.transaction.readAlone([], statement);
+      this.lastWasFault = false;
+      return result;
+    } catch (error) {
+      if (sqlState(error) === READ_ONLY) return void (statement.kind = 'write');
+      this.lastWasFault = this.isFault(error);
+      throw error;
+    }
+  }
+
+  /** `home` is the frame where the caller belongs, and `top` the one in which this runs. */
   async run(home: Frame, top: Frame, statement: AppStatement): Promise<unknown> {
-    const { savepoints, transaction } = this;
-    const { kind, own, sql } = statement;
+    const { savepoints, state } = this;
+    const { kind, own, sql, sender } = statement;
     const passed = this.admit(home, top, statement);
-    // In a transaction of the sender's, Postgres's own rule holds: an error dooms that transaction.
+    // In a transaction of the sender's, Postgres's own rule holds: an error aborts that transaction.
     const isGuarded = kind !== 'savepoint' && (!own || own.hasSavepoints);
     const guard = isGuarded ? new Frame('statement', top) : undefined;
     savepoints.enter(guard ?? top, kind === 'read' || kind === 'setting' || !!own);
@@ -74,19 +66,21 @@ export class StatementRunner {
       else (own ?? top).hasSavepoints = true;
     }
     try {
-      const result = await this.locks.around(top, statement, () =>
-        SessionState.mayConcern(sql)
-          ? this.runWithLocalState(top, statement)
-          : transaction.run(statement),
-      );
-      this.note(top, passed, statement, result);
+      const send = (): Promise<unknown> => this.transaction.run(statement);
+      const result = await this.hooks.aroundStatement(statement, top, passed, send);
+      this.lastWasFault = false;
+      if (kind === 'call') {
+        await savepoints.noteCall();
+        top.noteWrite(++this.writeCount, sender);
+      } else if (kind === 'write') this.noteWrite(top, sender);
+      else if (kind === 'lock') this.noteWrite(top, undefined);
       if (guard) savepoints.release(guard);
       return result;
     } catch (error) {
-      this.endsInFault = this.isFault(error);
+      this.lastWasFault = this.isFault(error);
       if (sqlState(error)) {
-        if (!guard && own) own.isAborted = true;
-        else if (!guard) top.defect = error as Error;
+        if (!guard && own) state.abort(own);
+        else if (!guard) state.fail(top, error as Error);
         await this.undo(guard ?? own ?? top, error);
       } else if (guard) savepoints.release(guard);
       throw error;
@@ -95,63 +89,36 @@ export class StatementRunner {
 
   noteWrite(top: Frame, writer: object | undefined): void {
     this.savepoints.noteWrite();
-    top.noteWrite(++this.writes, writer);
+    top.noteWrite(++this.writeCount, writer);
   }
 
-  /** In the queue. Never rejects. */
+  /** Never rejects. */
   async undo(frame: Frame, cause: unknown): Promise<void> {
     try {
       const reached = await this.savepoints.undo(frame);
       if (reached === frame) return;
-      reached.defect ??= tooManySavepoints(cause);
+      const failure = tooManySavepoints(cause);
+      this.state.fail(reached, failure);
       // Code that catches the failure of that inner transaction would take it for one of its own.
-      if (reached.owner) this.markRollbackOnly(reached.defect);
+      if (reached.owner) this.state.markRollbackOnly(failure);
     } catch (error) {
       this.transaction.lose(unavailable('A rollback failed', error));
     }
   }
 
-  /** Returns the frames that the statement runs in without being a part of them. */
+  /** Returns the inner transactions that the statement runs in without being a part of them. */
   private admit(home: Frame, top: Frame, { kind, own }: AppStatement): Frame[] {
-    if (own?.isAborted) throw inFailedTransaction();
-    const passed: Frame[] = [];
-    for (let frame: Frame | undefined = top; frame; frame = frame.parent) {
-      if (frame.defect) throw frame.defect;
-      const isOthers = frame.depth > home.depth && frame.kind !== 'attempt';
-      if (isOthers && (!own || frame.owner !== own.owner)) passed.push(frame);
-    }
+    if (this.state.isAborted(own)) throw inFailedTransaction();
+    const failure = this.state.failureIn(top);
+    if (failure) throw failure;
+    const passed = top
+      .downTo(home)
+      .filter((frame) => frame.kind !== 'attempt' && (!own || frame.owner !== own.owner));
     if (own && kind !== 'read' && passed.length > 0) {
-      throw this.markRollbackOnly(overlap('two hand-made ones ran side by side'));
+      throw this.state.refuse(overlap('two hand-made ones ran side by side'));
     }
     return passed;
   }
-
-  private async runWithLocalState(top: Frame, statement: AppStatement): Promise<unknown> {
-    const { local, transaction } = this;
-    const { sql, own, query } = statement;
-    const values = (statement.values ?? (query as { values?: unknown }).values) as unknown[];
-    await local.before(sql, values, own ?? top);
-    transaction.hasSessionState = local.changedSession;
-    const result = await transaction.run(statement);
-    await local.after(own ?? top);
-    return result;
-  }
-
-  private note(top: Frame, passed: Frame[], statement: AppStatement, result: unknown): void {
-    const { kind, sender } = statement;
-    this.endsInFault = false;
-    if (kind === 'write' || kind === 'lock')
-      this.noteWrite(top, kind === 'write' ? sender : undefined);
-    if (kind !== 'read' || !passed.some(({ hasWritten }) => hasWritten)) return;
-    const reading = readingOf(statement, result);
-    for (const frame of passed) (frame.outsideReads ??= []).push(reading);
-  }
-}
-
-/** What Postgres would say. The frame has been rolled back, so that other runners can go on. */
-export function inFailedTransaction(): Error {
-  const message = 'current transaction is aborted, commands ignored until end of transaction block';
-  return Object.assign(new Error(message), { code: '25P02' });
 }
 
 function tooManySavepoints(cause: unknown): Error {

@@ -1,0 +1,81 @@
+import { type Deferred, deferred, LATE, within } from '../../core/async.js';
+import type { Statement } from '../connection/pipeline.js';
+import type { RequestTransaction } from '../transaction/request-transaction.js';
+import type { Ask } from './catalog.js';
+import type { Tables } from './sql-analyzer.js';
+
+const DEADLOCK_CHECK_MS = 50;
+
+const BLOCKS_ANOTHER: Statement = [
+  `SELECT EXISTS (SELECT FROM pg_locks
+     WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))::text`,
+];
+
+/** A transaction as other requests see it, and its waits for theirs. */
+export class Participant {
+  /** The request's own transaction, which may be this one. */
+  readonly request: Participant;
+  private tables: Tables = [];
+  private ending?: Deferred<void>;
+  /** Kept by `request`, for all its transactions. */
+  private awaited?: Participant[];
+
+  constructor(
+    readonly transaction: RequestTransaction,
+    parent: Participant | undefined,
+  ) {
+    this.request = parent?.request ?? this;
+  }
+
+  /** The tables in which it has uncommitted writes. */
+  get written(): Tables {
+    return this.tables;
+  }
+
+  noteWrite(tables: Tables): void {
+    const known = this.tables;
+    if (known === 'any' || tables === 'any') this.tables = 'any';
+    else this.tables = [...known, ...tables.filter((table) => !known.includes(table))];
+  }
+
+  noteEnd(): void {
+    this.tables = [];
+    this.ending?.resolve();
+    this.ending = undefined;
+  }
+
+  /** Resolves at its next commit or rollback. */
+  ended(): Promise<void> {
+    return (this.ending ??= deferred()).promise;
+  }
+
+  /**
+   * Waits for an event of `other`, and resolves to false if `timeoutMs` passes first. It stops early
+   * where `other` may be waiting for this request, since Postgres would not see that deadlock.
+   */
+  async waitFor(
+    other: Participant,
+    event: Promise<unknown>,
+    timeoutMs: number,
+    ask: Ask,
+  ): Promise<boolean> {
+    if (other.request.waitsFor(this.request)) return true;
+    const awaited = (this.request.awaited ??= []);
+    const deadline = performance.now() + timeoutMs;
+    awaited.push(other.request);
+    try {
+      for (let leftMs; (leftMs = deadline - performance.now()) > 0;) {
+        if ((await within(Math.min(leftMs, DEADLOCK_CHECK_MS), event)) !== LATE) return true;
+        if (!other.transaction.lazy.isBusy || !this.transaction.lazy.hasBegun) continue;
+        if ((await ask([BLOCKS_ANOTHER]))[0].rows[0][0] === 'true') return true;
+      }
+      return false;
+    } finally {
+      awaited.splice(awaited.indexOf(other.request), 1);
+    }
+  }
+
+  private waitsFor(request: Participant): boolean {
+    return !!this.awaited?.some((other) => other === request || other.waitsFor(request));
+  }
+}
