@@ -1,9 +1,8 @@
 import { ignore } from '../../core/async.js';
 import { logError } from '../../core/log.js';
 import { isDriverTimeout, type PgError, READ_ONLY, sqlState } from '../errors.js';
-import { failureOf } from './failures.js';
 import { isAtEnd, type Pipeline, type Reply, sendPipeline, type Statement } from './pipeline.js';
-import type { PgClient } from './pg.js';
+import type { PgClient, PgPool } from './pg.js';
 
 /** A `ROLLBACK` takes no time on a live connection; after this long it is closed instead. */
 export const ROLLBACK_TIMEOUT_MS = 5_000;
@@ -12,6 +11,36 @@ export const ROLLBACK_TIMEOUT_MS = 5_000;
 const SILENT_TICKS = 4;
 
 export class SilenceError extends Error {}
+
+interface Watch {
+  failure?: Error;
+  user?: Connection;
+}
+
+const watches = new WeakMap<PgClient, Watch>();
+
+function watch(client: PgClient): Watch {
+  if (watches.has(client)) return watches.get(client)!;
+  const state: Watch = {};
+  watches.set(client, state);
+  client.on('error', (error) => {
+    state.failure ??= error;
+    // TypeORM would report only its own later failure to roll back.
+    if (state.user) logError('The database connection was lost', error);
+    state.user?.destroy(error);
+  });
+  return state;
+}
+
+/**
+ * Gives each of the pool's clients an `error` listener for life. pg-pool takes its own away before
+ * a promise can hand the client over, and an error in that gap would end the process.
+ */
+export function watchClients(pool: PgPool): void {
+  if (pool.listeners('acquire').includes(watch)) return;
+  pool.on('acquire', watch);
+  pool.on('error', ignore);
+}
 
 /** One connection, used for one pipeline at a time. It goes back outside any transaction, or is closed. */
 export class Connection {
@@ -27,22 +56,21 @@ export class Connection {
   onReturn: () => void = ignore;
   private isReturned = false;
   private interrupt: (error: Error) => void = ignore;
-  private readonly onError = (error: Error): void => {
-    // TypeORM would report only its own later failure to roll back.
-    logError('The database connection was lost', error);
-    this.destroy(error);
-  };
+  private readonly watch: Watch;
+  /** The lock connection, if this is a loan of it. */
+  private readonly lender?: Connection;
 
   constructor(
     readonly client: PgClient,
     private readonly giveBack: (closeBecause?: Error) => void,
   ) {
-    const failure = failureOf(client);
-    if (failure) {
-      giveBack(failure);
-      throw failure;
+    this.watch = watch(client);
+    if (this.watch.failure) {
+      giveBack(this.watch.failure);
+      throw this.watch.failure;
     }
-    client.on('error', this.onError);
+    this.lender = this.watch.user;
+    this.watch.user = this;
   }
 
   /** It is the lock connection, whose transaction must be chained to keep a pooler's server. */
@@ -91,7 +119,7 @@ export class Connection {
   release(): void {
     if (this.isReturned) return;
     this.isReturned = true;
-    this.client.removeListener('error', this.onError);
+    this.watch.user = this.lender;
     this.giveBack(this.closeBecause);
     this.onReturn();
   }

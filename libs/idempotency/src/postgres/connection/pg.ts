@@ -6,9 +6,8 @@ import type { IsolationLevel } from '../../core/store.js';
 export interface PgClient {
   query(query: unknown, values?: unknown): Promise<unknown>;
   on(event: 'error', listener: (error: Error) => void): unknown;
-  removeListener(event: 'error', listener: (error: Error) => void): unknown;
   /** Absent on pg-native. */
-  connection?: { stream: Socket };
+  connection?: { stream: Socket; parsedStatements: Record<string, string> };
   unref?(): void;
   /** The server's process as it introduced itself. A pooler makes one up. */
   processID?: number;
@@ -17,8 +16,11 @@ export interface PgClient {
 export interface PgPool {
   options: { max: number; connectionTimeoutMillis?: number; password?: unknown };
   totalCount: number;
+  idleCount: number;
+  waitingCount: number;
   connect(): Promise<PgClient & { release(closeBecause?: Error): void }>;
   on(event: 'connect' | 'acquire' | 'error', listener: (client: PgClient) => void): unknown;
+  listeners(event: 'acquire'): unknown[];
   emit(event: 'connect', client: PgClient): unknown;
   end(): Promise<void>;
 }

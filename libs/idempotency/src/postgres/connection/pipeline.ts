@@ -1,4 +1,3 @@
-import type { Writable } from 'node:stream';
 import type { PgClient } from './pg.js';
 import { forgetPrepared, nameOf, preparedNames } from './prepared.js';
 
@@ -38,7 +37,7 @@ export function isAtEnd({ internal, replies }: Pipeline): boolean {
 }
 
 interface Wire {
-  stream: Writable;
+  stream: { writable: boolean; write(bytes: Buffer): unknown };
   close(message: { type: 'S'; name: string }): void;
   parse(message: { name?: string; text: string }): void;
   bind(message: { statement?: string; values: unknown[] }): void;
@@ -52,6 +51,7 @@ type Callback = (error: Error | null, result?: unknown) => void;
 /** pg's own `Query` class. */
 declare class PgQuery {
   constructor(text: unknown, values: unknown, callback: Callback);
+  name?: string;
   requiresPreparation(): boolean;
   submit(wire: Wire): Error | null;
   handleError(error: Error, wire: Wire): void;
@@ -68,8 +68,6 @@ type PipelineQuery = new (
 /** A subclass, since pipeline mode refuses other custom queries. */
 function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
   return class extends Query {
-    /** Still unnamed to pg. With no name, OpenTelemetry's SQL commenter sends a plain copy instead. */
-    readonly name = '';
     private internalRows: Row[] = [];
 
     constructor(
@@ -78,34 +76,46 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
       callback: Callback,
     ) {
       const { internal, app } = pipeline;
-      super(app?.query ?? internal.map(([text]) => text).join('; '), app?.values, callback);
+      const query = app?.query ?? internal.map(([text]) => text).join('; ');
+      // Older versions of pg write the callback into the object, which the app may use again.
+      super(typeof query === 'string' ? query : { ...query }, app?.values, callback);
+      // Still unnamed to pg. With no name, OpenTelemetry's SQL commenter sends a plain copy instead.
+      this.name ??= '';
     }
 
     override requiresPreparation(): boolean {
       return true;
     }
 
+    /** pg writes each message by itself, and one buffer is cheaper than twenty. */
     override submit(wire: Wire): Error | null {
-      wire.stream.cork();
+      const { stream } = wire;
+      const messages: Buffer[] = [];
+      wire.stream = { writable: true, write: messages.push.bind(messages) };
       try {
-        for (const [text, ...values] of this.pipeline.internal) {
-          const name = this.prepared && nameOf(text);
-          if (!name) wire.parse({ text });
-          else if (!this.prepared.has(name)) {
-            wire.close({ type: 'S', name });
-            wire.parse({ name, text });
-            this.prepared.add(name);
-          }
-          wire.bind({ statement: name, values });
-          wire.execute({});
-        }
-        if (this.pipeline.app) return super.submit(wire);
-        if (this.pipeline.closesOnFailedEnd) wire.flush();
-        else wire.sync();
-        return null;
+        return this.writeTo(wire);
       } finally {
-        wire.stream.uncork();
+        wire.stream = stream;
+        if (stream.writable) stream.write(Buffer.concat(messages));
       }
+    }
+
+    private writeTo(wire: Wire): Error | null {
+      for (const [text, ...values] of this.pipeline.internal) {
+        const name = this.prepared && nameOf(text);
+        if (!name) wire.parse({ text });
+        else if (!this.prepared.has(name)) {
+          wire.close({ type: 'S', name });
+          wire.parse({ name, text });
+          this.prepared.add(name);
+        }
+        wire.bind({ statement: name, values });
+        wire.execute({});
+      }
+      if (this.pipeline.app) return super.submit(wire);
+      if (this.pipeline.closesOnFailedEnd) wire.flush();
+      else wire.sync();
+      return null;
     }
 
     override handleError(error: Error, wire: Wire): void {
@@ -140,7 +150,7 @@ export function sendPipeline(client: PgClient, pipeline: Pipeline): Promise<unkn
   const { internal, app, replies } = pipeline;
   if (app && internal.length === 0) return client.query(app.query, app.values);
   if (!client.connection) return sendInTurn(client, pipeline);
-  if (app && !isSingle(app)) {
+  if (app && !isSingle(app, client)) {
     return sendPipeline(client, { internal, replies }).then(() =>
       client.query(app.query, app.values),
     );
@@ -158,10 +168,23 @@ export function sendPipeline(client: PgClient, pipeline: Pipeline): Promise<unkn
   });
 }
 
-/** Text with no values may hold several statements, which only the simple protocol takes. */
-function isSingle({ query, values }: AppQuery): boolean {
-  if (typeof query !== 'string' || !(values === undefined || Array.isArray(values))) return false;
-  return !!values?.length || !query.includes(';');
+/** The options of a query that leave it one statement with one answer. */
+const PLAIN_OPTIONS = new Set(['text', 'values', 'rowMode', 'types', 'name']);
+
+/** Whether the app's query can follow other statements in one round trip. */
+function isSingle(app: AppQuery, client: PgClient): boolean {
+  const query = (typeof app.query === 'string' ? { text: app.query } : app.query) as Record<
+    string,
+    unknown
+  >;
+  const { text, name, submit } = query;
+  const values = app.values ?? query.values ?? [];
+  if (typeof text !== 'string' || !Array.isArray(values) || submit) return false;
+  for (const key in query) if (query[key] !== undefined && !PLAIN_OPTIONS.has(key)) return false;
+  // pg would take the reply to our Parse as the sign that it has prepared the name.
+  if (name) return client.connection!.parsedStatements[name as string] === text;
+  // Text with no values may hold several statements, which only the simple protocol takes.
+  return values.length > 0 || !text.includes(';');
 }
 
 /** pg-native accepts no custom queries, and sends a Buffer as if it were text. */

@@ -1,8 +1,7 @@
 import { Activity, deferred, ignore, LATE, within } from '../../core/async.js';
 import { FairQueue } from '../../core/fair-queue.js';
 import type { IsolationLevel } from '../../core/store.js';
-import { Connection } from './connection.js';
-import { watchForFailures } from './failures.js';
+import { Connection, watchClients } from './connection.js';
 import type { Reply, Statement } from './pipeline.js';
 import type { Database } from './pg.js';
 import { allowPreparing } from './prepared.js';
@@ -47,23 +46,28 @@ export class Pool {
 
   /** For a request's transaction. */
   async lease(request: LeaseRequest, lender: Lender): Promise<Connection> {
-    const connectTimeoutMs = this.database.pool.options.connectionTimeoutMillis || Infinity;
-    const timeoutMs = Math.min(request.patienceMs, connectTimeoutMs);
+    const { options } = this.database.pool;
+    const timeoutMs = Math.min(request.patienceMs, options.connectionTimeoutMillis || Infinity);
     const deadline = performance.now() + timeoutMs;
-    const returnPermit = request.isSecond ? ignore : () => this.returnPermit();
     if (!request.isSecond && this.freePermits > 0) this.freePermits--;
     else if (!request.isSecond) await this.waitForPermit(request.clientId, timeoutMs);
+    // A function literal that is assigned straight to a property is allocated in V8's old space.
+    const onReturn = (): void => {
+      this.working--;
+      if (!request.isSecond) this.returnPermit();
+    };
     try {
-      const connection = await this.connectOrBorrow(request, lender, deadline);
+      const { idleCount, waitingCount } = this.database.pool;
+      const isAtHand = !lender.isPooled && !this.isStarved && idleCount > waitingCount;
+      const connection = await (isAtHand
+        ? this.connect()
+        : this.connectOrBorrow(request, lender, deadline));
       if (!lender.isPooled) allowPreparing(connection.client);
       this.working++;
-      connection.onReturn = () => {
-        this.working--;
-        returnPermit();
-      };
+      connection.onReturn = onReturn;
       return connection;
     } catch (error) {
-      returnPermit();
+      if (!request.isSecond) this.returnPermit();
       throw error;
     }
   }
@@ -92,7 +96,7 @@ export class Pool {
   }
 
   async connect(): Promise<Connection> {
-    watchForFailures(this.database.pool);
+    watchClients(this.database.pool);
     const [client, release] = await this.database.connect();
     this.leases.begin();
     return new Connection(client, (closeBecause) => {

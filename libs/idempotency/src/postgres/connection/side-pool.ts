@@ -1,5 +1,4 @@
-import { Connection } from './connection.js';
-import { watchForFailures } from './failures.js';
+import { Connection, watchClients } from './connection.js';
 import type { Database, PgPool } from './pg.js';
 import { allowPreparing } from './prepared.js';
 
@@ -43,7 +42,7 @@ export class SidePool {
       allowExitOnIdle: true,
       application_name: this.name,
     });
-    watchForFailures(pool);
+    watchClients(pool);
     pool.on('connect', (client) => appPool.emit('connect', client));
     return pool;
   }

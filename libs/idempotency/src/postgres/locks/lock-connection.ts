@@ -27,13 +27,6 @@ export interface LockOwner {
   heldLocks(): string[];
 }
 
-/** A statement of the batch failed. The connection lives, and earlier locks stay. */
-export class BatchError extends Error {
-  constructor(override readonly cause: unknown) {
-    super('A statement on the lock connection failed');
-  }
-}
-
 /**
  * The connection that holds an instance's session locks. While it holds any it stays in a chain of
  * transactions, which keeps a pooler's server connection but no snapshot and no table lock. It stays
@@ -67,7 +60,10 @@ export class LockConnection {
     }));
   }
 
-  /** Runs the statements. Unless `keepsLocks`, it then frees every lock and ends the chain. */
+  /**
+   * Runs the statements. Unless `keepsLocks`, it then frees every lock and ends the chain. If one of
+   * them fails, the chain and the earlier locks stay.
+   */
   async send(statements: Statement[], keepsLocks: boolean, timeoutMs: number): Promise<Reply[]> {
     const connection = this.connection ?? (await this.open());
     if (connection.lost) throw connection.lost;
@@ -86,12 +82,13 @@ export class LockConnection {
     } catch (error) {
       const index = replies.length - opening.length;
       const isContained = sqlState(error) && index >= 0 && index < statements.length;
-      if (!isContained || connection.closeBecause) return lose(error as Error, connection);
-      const kept = unlockAllBut([this.token!, ...this.owner.heldLocks()]);
-      await connection
-        .sendWithin(SILENCE_MS, [['ROLLBACK AND CHAIN'], kept, ...chain])
-        .catch(() => lose(error as Error, connection));
-      throw new BatchError(error);
+      if (isContained && !connection.closeBecause) {
+        const kept = unlockAllBut([this.token!, ...this.owner.heldLocks()]);
+        await connection
+          .sendWithin(SILENCE_MS, [['ROLLBACK AND CHAIN'], kept, ...chain])
+          .catch(() => connection.destroy(error as Error));
+      } else connection.destroy(error as Error);
+      throw error;
     }
     this.wasUsed = true;
     if (!keepsLocks) this.endChain();
@@ -173,9 +170,4 @@ export class LockConnection {
     const reopen = (): void => void (this.isClosed || this.open().catch(ignore));
     this.reopening = leaveScopes(() => setTimeout(reopen, REOPEN_MS).unref());
   }
-}
-
-function lose(error: Error, connection: Connection): never {
-  connection.destroy(error);
-  throw error;
 }

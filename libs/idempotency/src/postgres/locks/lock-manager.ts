@@ -4,7 +4,7 @@ import { leaveScopes } from '../../core/scope.js';
 import { type Claimed, type PendingClaim, ClaimQueue, type KeyLock } from './claim-queue.js';
 import { type KeyTable, readLookups } from '../tables/key-table.js';
 import type { Connection } from '../connection/connection.js';
-import { BatchError, LockConnection, type LockOwner } from './lock-connection.js';
+import { LockConnection, type LockOwner } from './lock-connection.js';
 import { MAX_BATCH, tryKeys, unlockKeys } from './lock-statements.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
 import type { Lender, Pool } from '../connection/pool.js';
@@ -233,7 +233,7 @@ export class LockManager implements LockOwner, Lender {
       const replies = await connection.send(statements, held.size + claims.length > 0, timeoutMs);
       if (claims.length > 0) this.settle(claims, wanted, replies[claimsAt], replies[claimsAt + 1]);
     } catch (error) {
-      if (error instanceof BatchError) this.claims.blame(claims, error.cause);
+      if (connection.token) this.claims.blame(claims, error);
       else this.claims.retry(claims, error);
     } finally {
       flushed?.resolve();
