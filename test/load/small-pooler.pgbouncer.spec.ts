@@ -81,7 +81,9 @@ test('a commit that fails on the lock connection leaves no lock on the server co
   // PgBouncer gives a free server connection to this waiting client at once.
   const answer = t.post('/run', { key });
   await until(() => t.script.runs === 1);
-  const neighbour = t.dataSource.query(`SELECT FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()`);
+  const neighbour = t.dataSource.query(
+    `SELECT FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()`,
+  );
   expect((await answer).status).toBeGreaterThanOrEqual(500);
   expect(await neighbour).toEqual([]);
   await until(async () => (await direct.locks()) === 0, 5000);
