@@ -235,7 +235,7 @@ export function deploymentTests() {
       const t = await start();
       await t.post('/run', { key: 'paid' });
       await owner.sql('ALTER TABLE idempotency_keys ENABLE ROW LEVEL SECURITY');
-      expect([(await t.post('/run', { key: 'paid' })).status, t.script.runs]).toEqual([500, 1]);
+      expect([(await t.post('/run', { key: 'paid' })).status, t.script.runs]).toEqual([503, 1]);
     });
   });
 
