@@ -1,14 +1,7 @@
-import type { ExecutionContext } from '@nestjs/common';
 import { logError } from '../core/log.js';
 import type { Consumer } from './consumer.js';
 import { envelopeOf } from './envelope.js';
-
-/** Why a message failed, in the terms of `onDeadLetter`. */
-export interface DeadLetter {
-  error: unknown;
-  context: ExecutionContext;
-  key?: string;
-}
+import type { DeadLetter } from './message.js';
 
 /** Logs it and tells the app's hook. Resolves to false if the hook could not take it. */
 export async function reportDeadLetter(

@@ -2,7 +2,8 @@ import { isUtf8 } from 'node:buffer';
 import type { ExecutionContext } from '@nestjs/common';
 import { invalidKey, KEY_HEADER } from '../core/identity.js';
 import type { IdempotentOptions } from '../core/options.js';
-import { type Envelope, headerOf } from './envelope.js';
+import { headerOf } from './envelope.js';
+import type { Envelope } from './message.js';
 
 /** What a decoder puts in place of every byte that is not UTF-8. */
 const REPLACEMENT = '\uFFFD';

@@ -1,4 +1,4 @@
-import type { DeadLetter } from '../dead-letter.js';
+import type { DeadLetter } from '../message.js';
 
 /** What happened while one handler had one message. Each member has one writer. */
 export interface Attempt {

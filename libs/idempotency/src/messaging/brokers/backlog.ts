@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore, LATE, within } from '../../core/async.js';
 import type { Engine } from '../../core/engine.js';
+import { logger } from '../../core/log.js';
 
 const FIRST_PAUSE_MS = 500;
 const MAX_PAUSE_MS = 30_000;
@@ -9,11 +10,11 @@ const MAX_STORE_PAUSE_MS = 4_000;
 /** How often the store is tried while it refuses everything, however many messages wait. */
 const PROBE_MS = 500;
 const STORE_CHECK_MS = 5_000;
+const ANY_KEY = { clientId: 'consumer:any', key: 'any' };
 
 /** Where the messages of one server wait. Each wait ends early when its `signal` aborts. */
 export class Backlog {
-  /** What the latest look at the store found. */
-  wasStoreAway = false;
+  private lastCheckFailed = false;
   private running = 0;
   private readonly forTurn = new Line();
   private readonly forStore = new Line();
@@ -48,16 +49,20 @@ export class Backlog {
     await this.forStore.join(signal);
   }
 
-  async isStoreAway(): Promise<boolean> {
-    const lookup = this.engine
-      .store()
-      .then((store) => store.find({ clientId: 'consumer:any', key: 'any' }));
-    return (this.wasStoreAway = (await within(STORE_CHECK_MS, lookup).catch(() => LATE)) === LATE);
+  get isInOutage(): boolean {
+    return this.lastCheckFailed;
   }
 
-  /** The store has taken a message. Two follow it, so the pace doubles until it refuses again. */
+  async isStoreAway(): Promise<boolean> {
+    const lookup = this.engine.store().then((store) => store.find(ANY_KEY));
+    const found = await within(STORE_CHECK_MS, lookup).catch(() => LATE);
+    if (found === LATE && !this.lastCheckFailed) logger.warn('The store is away: messages wait.');
+    return (this.lastCheckFailed = found === LATE);
+  }
+
+  /** A message has reached the store. Two more may try, so the pace doubles until one fails. */
   madeProgress(): void {
-    this.wasStoreAway = false;
+    this.lastCheckFailed = false;
     this.forStore.callNext();
     this.forStore.callNext();
   }

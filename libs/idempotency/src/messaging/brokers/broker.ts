@@ -12,16 +12,18 @@ export type Message<Context = object> = [data: unknown, context: Context];
 
 /** A broker that keeps a message until it is acknowledged. */
 export interface Broker<Context extends object = object> {
-  /** Why the server's settings could lose a message, if they could. */
-  problem(hasDeadLetterHook: boolean): string | undefined;
+  readonly queue: {
+    /** Why the server's settings could lose a message, if they could. */
+    problem(hasDeadLetterHook: boolean): string | undefined;
+    /** Rejects if the broker would discard a message that is dropped now. */
+    assertKeepsDeadLetters?(): Promise<void>;
+  };
   /** Whether the sender waits for a reply, and so hears of a failure. */
   isRequest(context: Context): boolean;
   /** A context for one handler, through which nothing can be acknowledged early. */
   deferAcks(context: Context, attempt: Attempt): Context;
   /** `abort` is called when the broker wants the message back, or has taken it. */
   track(context: Context, abort: (reason: unknown) => void): Delivery<Context>;
-  /** Rejects if the broker would discard a message that is dropped now. */
-  assertKeepsDeadLetters?(): Promise<void>;
   /** Resolves once closing the connection can lose no message. */
   beforeClose?(): Promise<void>;
 }
@@ -32,7 +34,7 @@ export interface Delivery<Context = object> {
   readonly attempts: number;
   /** How many attempts the broker would allow before it dropped the message. */
   readonly maxAttempts: number;
-  /** Consumers keep dying with it, and one more death would lose it. */
+  /** It has used up its deliveries, so the broker would discard it if this process crashed. */
   readonly isLastChance: boolean;
   /** Whether a failure is retried through the broker, rather than in this process. */
   readonly redelivers: boolean;

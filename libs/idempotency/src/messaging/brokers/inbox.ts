@@ -1,10 +1,10 @@
 import { from, type Observable, of, throwError } from 'rxjs';
 import type { Engine } from '../../core/engine.js';
 import { contained, logError } from '../../core/log.js';
-import { runHandler, type Subscriber, type HandlerResult, skipped } from './run-handler.js';
+import { reportDeadLetter } from '../dead-letter.js';
 import { Backlog } from './backlog.js';
 import { type Broker, type Delivery, type Message, type Verdict, VERDICTS } from './broker.js';
-import { reportDeadLetter } from '../dead-letter.js';
+import { failed, type HandlerResult, runHandler, type Subscriber } from './run-handler.js';
 
 const STOPPING = new Error('The app is shutting down, so the message is left to the broker.');
 
@@ -42,7 +42,7 @@ export class Inbox {
     }
   }
 
-  /** A standalone microservice closes its server first, and that may wait for the handlers. */
+  /** A standalone microservice closes its server before the shutdown hooks, so the waits end here. */
   async close(closeServer: () => unknown): Promise<void> {
     this.isClosing = true;
     this.endWaits();
@@ -100,7 +100,7 @@ class Settlement {
     const { backlog } = this.inbox;
     const tryOnce = (): Promise<Verdict> => this.tryOnce();
     for (let faults = 0; ;) {
-      // The sender of a request is waiting, and may be a handler that holds a turn.
+      // A request skips the line: its sender may be a running handler, which would deadlock.
       const verdict = await (this.isRequest ? tryOnce() : backlog.inTurn(signal, tryOnce));
       if (!verdict) return 'wait';
       // A request that has failed says nothing of the store.
@@ -108,7 +108,7 @@ class Settlement {
       if (verdict === 'done' || verdict === 'drop') return verdict;
 
       // A redelivery would run the handlers that have succeeded again, so the retry stays here.
-      const redelivers = delivery.redelivers && !this.results.some(isDone);
+      const redelivers = delivery.redelivers && !this.results.some((one) => one.verdict === 'done');
       // A message that was given back after a long wait starts again with short pauses.
       const forgiven = redelivers ? 0 : Math.max(delivery.attempts - 1, 0);
       if (verdict === 'wait') await backlog.afterStoreFault(++faults, signal);
@@ -119,7 +119,7 @@ class Settlement {
 
   private async tryOnce(): Promise<Verdict> {
     const { backlog } = this.inbox;
-    const beganInOutage = backlog.wasStoreAway;
+    const beganInOutage = backlog.isInOutage;
     this.results = await Promise.all(
       this.subscribers.map((one, index) => this.deliver(one, index)),
     );
@@ -140,35 +140,33 @@ class Settlement {
   private async deliver(subscriber: Subscriber, index: number): Promise<HandlerResult> {
     const { delivery } = this;
     const earlier = this.results.at(index);
-    if (earlier && isDone(earlier)) return earlier;
+    if (earlier?.verdict === 'done') return earlier;
     let { message } = this;
     if (delivery.isLastChance) {
       const error = new Error('Crashes or lost connections have used up its deliveries.');
-      return skipped(subscriber.consumer, message, 'drop', error);
+      return failed(subscriber.consumer, message, 'drop', error);
     }
     try {
       // A change to the payload must not reach the fingerprint of another attempt or handler.
       if (earlier || index > 0) message = await delivery.fresh(this.attempts);
     } catch (error) {
-      return skipped(subscriber.consumer, message, 'retry', error);
+      return failed(subscriber.consumer, message, 'retry', error);
     }
     return runHandler(this.inbox.broker, subscriber, message, this.isRequest);
   }
 
-  /** Reports one for each consumer. Resolves to false if the message must stay, or it would be lost. */
+  /** Reports one for each consumer. Resolves to false if dropping the message would lose it. */
   private async reportDeadLetters(): Promise<boolean> {
-    const failed = this.results.filter(({ deadLetter }) => deadLetter);
+    const letters = new Map(
+      this.results.flatMap((one) => (one.deadLetter ? [[one.consumer, one.deadLetter]] : [])),
+    );
     try {
-      if (failed.length > 0) await this.inbox.broker.assertKeepsDeadLetters?.();
+      if (letters.size > 0) await this.inbox.broker.queue.assertKeepsDeadLetters?.();
     } catch (error) {
       logError('A dead letter stays in its queue', error);
       return false;
     }
-    for (const { consumer, deadLetter } of new Map(
-      failed.map((one) => [one.consumer, one]),
-    ).values()) {
-      if (!(await reportDeadLetter(consumer, deadLetter!))) return false;
-    }
+    for (const letter of letters) if (!(await reportDeadLetter(...letter))) return false;
     return true;
   }
 
@@ -184,10 +182,6 @@ class Settlement {
       () => (this.signal.reason as unknown) ?? new Error('The message will be delivered again.'),
     );
   }
-}
-
-function isDone({ verdict }: HandlerResult): boolean {
-  return verdict === 'done';
 }
 
 function worstOf(results: HandlerResult[]): Verdict {

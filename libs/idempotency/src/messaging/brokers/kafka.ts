@@ -1,14 +1,11 @@
-import {
-  type Broker,
-  type Delivery,
-  type Deserializer,
-  replacing,
-  withMethodsOf,
-} from './broker.js';
-import { type KafkaContext, type KafkaMessage, unparsed } from '../envelope.js';
+import type { KafkaContext } from '@nestjs/microservices';
+import type { Envelope } from '../message.js';
+import type { Broker, Delivery, Deserializer } from './broker.js';
+import { replacing, withMethodsOf } from './broker.js';
+
+type KafkaMessage = Pick<ReturnType<KafkaContext['getMessage']>, 'offset' | 'key' | 'headers'>;
 
 export interface KafkaServer {
-  groupId: string;
   options: { run?: { autoCommit?: boolean } };
   parser: { parse(message: KafkaMessage): KafkaMessage };
   deserializer: Deserializer;
@@ -16,9 +13,26 @@ export interface KafkaServer {
 
 /** kafkajs skips the heartbeats that come sooner than its own `heartbeatInterval`. */
 const HEARTBEAT_MS = 500;
+const NEEDS_HOOK = 'Kafka has no place for a message that can never succeed. Set "onDeadLetter".';
+
+/** Each Kafka message as it arrived, by what Nest's parser made of it: the parser loses bytes. */
+const unparsed = new WeakMap<object, KafkaMessage>();
+
+export function kafkaEnvelope(context: KafkaContext): Envelope {
+  const message = context.getMessage();
+  const { offset, key, headers = {} } = unparsed.get(message) ?? message;
+  return {
+    pattern: context.getTopic(),
+    position: `partition ${context.getPartition()}, offset ${offset}`,
+    headers: Object.entries(headers),
+    undecoded: [key, ...Object.values(headers).flat()].filter((value) => Buffer.isBuffer(value)),
+  };
+}
 
 /** Retries happen in place: a throw would soon make kafkajs restart, and the group rebalance. */
 export class Kafka implements Broker<KafkaContext> {
+  readonly queue = { problem: (hasHook: boolean) => (hasHook ? undefined : NEEDS_HOOK) };
+
   constructor(private readonly server: KafkaServer) {
     const { parser } = server;
     const parse = parser.parse.bind(parser);
@@ -28,11 +42,6 @@ export class Kafka implements Broker<KafkaContext> {
       unparsed.set(parsed, message);
       return parsed;
     };
-  }
-
-  problem(hasDeadLetterHook: boolean): string | undefined {
-    if (hasDeadLetterHook) return undefined;
-    return 'Kafka has no place for a message that can never succeed. Set "onDeadLetter".';
   }
 
   isRequest(context: KafkaContext): boolean {

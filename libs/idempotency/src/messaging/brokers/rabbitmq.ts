@@ -1,28 +1,21 @@
 import { hash } from 'node:crypto';
+import type { ConfirmChannel as RmqChannel, ConsumeMessage as RmqMessage } from 'amqplib';
 import { Activity, ignore } from '../../core/async.js';
 import { contained, logError } from '../../core/log.js';
-import {
-  type Broker,
-  type Delivery,
-  type Deserializer,
-  replacing,
-  type Verdict,
-  withMethodsOf,
-} from './broker.js';
-import type { RmqChannel, RmqContext, RmqMessage } from '../envelope.js';
+import type { Envelope } from '../message.js';
 import type { Attempt } from './attempt.js';
+import type { Broker, Delivery, Deserializer } from './broker.js';
+import { replacing, withMethodsOf } from './broker.js';
+import { type QueueOwner, RmqQueue } from './rabbitmq-queue.js';
 
-export interface RmqServer {
-  noAck: boolean;
-  queue: string;
-  queueOptions: {
-    deadLetterExchange?: string;
-    deadLetterRoutingKey?: string;
-    arguments?: Record<string, unknown>;
-  };
-  options: { exchange?: string };
+export interface RmqContext {
+  getPattern(): string;
+  getMessage(): RmqMessage;
+  getChannelRef(): RmqChannel;
+}
+
+export interface RmqServer extends QueueOwner {
   deserializer: Deserializer;
-  unwrap(): { connection: { createChannel(): Promise<RmqChannel> } };
   setupChannel(channel: RmqChannel, callback: (error?: unknown) => void): Promise<void>;
   handleEvent(pattern: string, packet: object, context: RmqContext): Promise<unknown>;
   close(): unknown;
@@ -31,13 +24,16 @@ export interface RmqServer {
 
 /** How often a quorum queue has had the message back. No other queue counts. */
 const DELIVERY_COUNT = 'x-delivery-count';
-/** The delivery limit of a quorum queue that names none, from RabbitMQ 4 on. */
-const DEFAULT_LIMIT = 20;
-const NOT_FOUND = 404;
 /** Half the default `consumer_timeout`, after which RabbitMQ closes the channel for good. */
 const MAX_HOLD_MS = 15 * 60_000;
 /** Bounds the memory for messages that were given back and then ended on another instance. */
 const MAX_REMEMBERED = 10_000;
+
+export function rabbitEnvelope(context: RmqContext): Envelope {
+  const { properties } = context.getMessage();
+  const id = (): unknown => properties.messageId || undefined;
+  return { pattern: context.getPattern(), headers: Object.entries(properties.headers ?? {}), id };
+}
 
 /**
  * A quorum queue counts the returns of a message, also by a closed channel, and drops it
@@ -45,10 +41,7 @@ const MAX_REMEMBERED = 10_000;
  * dead-letter exchange would catch it. After that it is retried here, or replaced by a copy.
  */
 export class RabbitMq implements Broker<RmqContext> {
-  private readonly settings: Record<string, unknown>;
-  /** Where the queue sends its dead letters. */
-  private readonly exchange?: string;
-  private readonly routingKey?: string;
+  readonly queue: RmqQueue;
   /** What Nest has taken for events, and so will not answer. */
   private readonly events = new WeakSet<RmqContext>();
   /** Messages that need a copy, should they still be here when the channel closes. */
@@ -57,11 +50,7 @@ export class RabbitMq implements Broker<RmqContext> {
   private subscription?: Subscription;
 
   constructor(private readonly server: RmqServer) {
-    const { deadLetterExchange, deadLetterRoutingKey, arguments: settings } = server.queueOptions;
-    this.settings = settings ?? {};
-    this.exchange = deadLetterExchange ?? (settings?.['x-dead-letter-exchange'] as string);
-    this.routingKey = deadLetterRoutingKey ?? (settings?.['x-dead-letter-routing-key'] as string);
-
+    this.queue = new RmqQueue(server);
     const handleEvent = server.handleEvent.bind(server);
     server.handleEvent = (pattern, packet, context) => {
       this.events.add(context);
@@ -70,7 +59,7 @@ export class RabbitMq implements Broker<RmqContext> {
     const setupChannel = server.setupChannel.bind(server);
     server.setupChannel = async (channel, callback) => {
       try {
-        await this.assertKeepsDeadLetters();
+        await this.queue.assertKeepsDeadLetters();
       } catch (error) {
         await contained('Closing the server', () => server.close());
         return callback(error);
@@ -79,47 +68,6 @@ export class RabbitMq implements Broker<RmqContext> {
       server.setupChannel = setupChannel;
       return setupChannel(channel, callback);
     };
-  }
-
-  private get hasExchange(): boolean {
-    return typeof this.exchange === 'string';
-  }
-
-  problem(hasDeadLetterHook: boolean): string | undefined {
-    if (this.server.noAck) {
-      return 'RabbitMQ would forget each message before its commit. Set noAck: false.';
-    }
-    if (this.hasExchange) return undefined;
-    if (Number(this.settings['x-delivery-limit']) === 0) {
-      return (
-        'RabbitMQ would discard a message whose consumer crashes. ' +
-        'Set queueOptions.deadLetterExchange, or an x-delivery-limit above 0.'
-      );
-    }
-    if (hasDeadLetterHook) return undefined;
-    return (
-      'RabbitMQ would discard a message that can never succeed. ' +
-      'Set queueOptions.deadLetterExchange, or "onDeadLetter".'
-    );
-  }
-
-  async assertKeepsDeadLetters(): Promise<void> {
-    const { server, exchange, routingKey = '' } = this;
-    // Nest declares the server's own exchange.
-    if (!this.hasExchange || (exchange && exchange === server.options.exchange)) return;
-    try {
-      // A failed check closes its channel. The exchange with no name routes by queue name.
-      const channel = await server.unwrap().connection.createChannel();
-      channel.once('error', ignore);
-      await (exchange ? channel.checkExchange(exchange) : channel.checkQueue(routingKey));
-      await channel.close();
-    } catch (cause) {
-      if ((cause as { code?: number }).code !== NOT_FOUND) return;
-      const target = exchange ? `exchange "${exchange}"` : `queue "${routingKey}"`;
-      const advice = exchange ? 'Declare it, and bind a queue to it.' : 'Declare it.';
-      const reason = `RabbitMQ would discard the dead letters of "${server.queue}"`;
-      throw new Error(`${reason}: the ${target} does not exist. ${advice}`, { cause });
-    }
   }
 
   isRequest(context: RmqContext): boolean {
@@ -138,14 +86,14 @@ export class RabbitMq implements Broker<RmqContext> {
   }
 
   track(context: RmqContext, abort: (reason: unknown) => void): Delivery<RmqContext> {
-    const { server, hasExchange } = this;
+    const { server, queue } = this;
     const [channel, message] = [context.getChannelRef(), context.getMessage()];
     const { content, fields, properties } = message;
     // On a first delivery, the header is left over from another queue.
     const count = (fields.redelivered && Number(properties.headers?.[DELIVERY_COUNT])) || 0;
-    const limit = this.limitOf(channel, count);
+    const limit = queue.deliveryLimit(channel, count);
     const hasSpareReturn = count === 0 && limit > 1;
-    const needsCopy = !hasSpareReturn && this.canCopy(message);
+    const needsCopy = !hasSpareReturn && queue.canCopy(message);
     const earlier = Math.max(count, Number(fields.redelivered), this.recall(message));
 
     if (this.subscription?.tag !== fields.consumerTag || this.subscription.channel !== channel) {
@@ -156,14 +104,14 @@ export class RabbitMq implements Broker<RmqContext> {
     const deadline = setTimeout(abort, MAX_HOLD_MS, new Error('The message was held too long.'));
     if (needsCopy) this.needingCopy.begin();
 
+    // Without a count on the message, its next consumer could not tell how often it has failed.
     const redelivers = fields.redelivered
-      ? hasExchange && count > 0 && count < limit
+      ? queue.hasExchange && count > 0 && count < limit
       : hasSpareReturn;
-    const giveBack = async (
-      verdict: Verdict,
-      attempts: number,
-      isStopping: boolean,
-    ): Promise<void> => {
+    const answer: Delivery['settle'] = async (verdict, attempts, isStopping) => {
+      if (verdict === 'done') return channel.ack(message);
+      if (verdict === 'drop') return channel.nack(message, false, false);
+      if (subscription.isClosed) return;
       if (attempts > 1) this.remember(message, attempts);
       // From RabbitMQ 4.3 on, `reject` counts as a failed delivery and `nack` does not.
       if (verdict === 'retry' && redelivers && !isStopping) return channel.reject(message, true);
@@ -177,23 +125,17 @@ export class RabbitMq implements Broker<RmqContext> {
     return {
       attempts: earlier,
       maxAttempts: limit + 1,
-      isLastChance: !hasExchange && count >= limit,
+      isLastChance: !queue.hasExchange && count >= limit,
       redelivers,
       async fresh(attempts) {
         const packet = server.parseMessageContent(content);
         const { data } = await server.deserializer.deserialize(packet, properties);
         return [data, replacing(context, message, asRedelivered(message, attempts, count > 0))];
       },
-      settle: async (verdict, attempts, isStopping) => {
+      settle: (...how) => {
         clearTimeout(deadline);
         subscription.aborts.delete(abort);
-        try {
-          if (verdict === 'done') channel.ack(message);
-          else if (verdict === 'drop') channel.nack(message, false, false);
-          else if (!subscription.isClosed) await giveBack(verdict, attempts, isStopping);
-        } finally {
-          if (needsCopy) this.needingCopy.end();
-        }
+        return answer(...how).finally(() => needsCopy && this.needingCopy.end());
       },
     };
   }
@@ -201,19 +143,6 @@ export class RabbitMq implements Broker<RmqContext> {
   async beforeClose(): Promise<void> {
     await this.subscription?.cancel();
     await this.needingCopy.idle();
-  }
-
-  private limitOf({ connection }: RmqChannel, count: number): number {
-    const declared = Number(this.settings['x-delivery-limit']);
-    if (!Number.isNaN(declared)) return declared < 0 ? Infinity : declared;
-    const isQuorum = count > 0 || this.settings['x-queue-type'] === 'quorum';
-    const major = parseInt(connection.serverProperties.version);
-    return isQuorum && major >= 4 ? DEFAULT_LIMIT : Infinity;
-  }
-
-  /** A copy has the queue's name for a routing key, which a dead-letter exchange may not route. */
-  private canCopy({ fields }: RmqMessage): boolean {
-    return !this.hasExchange || !!this.routingKey || fields.routingKey === this.server.queue;
   }
 
   /** Publishes it to the end of its queue, and resolves to whether the broker has confirmed that. */

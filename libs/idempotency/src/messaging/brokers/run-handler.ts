@@ -3,8 +3,8 @@ import { isObservable, lastValueFrom, toArray } from 'rxjs';
 import { IdempotencyException } from '../../core/exception.js';
 import { enterScope } from '../../core/scope.js';
 import type { Consumer } from '../consumer.js';
-import type { DeadLetter } from '../dead-letter.js';
 import { asksForRedelivery } from '../envelope.js';
+import type { DeadLetter } from '../message.js';
 import { type Attempt, attemptsByContext } from './attempt.js';
 import type { Broker, Message, Verdict } from './broker.js';
 
@@ -50,50 +50,41 @@ export async function runHandler(
   if (ending === 'committed') return { consumer, replies, verdict: 'done' };
 
   const error = (ending ?? guardFailure)?.error ?? filtered;
-  const result = (verdict: Verdict, deadLetter?: DeadLetter): HandlerResult => ({
-    consumer,
-    replies,
-    verdict,
-    deadLetter,
-  });
-  const because = (reason: string): DeadLetter =>
-    deadLetterOf(consumer, [message[0], context], new Error(reason, { cause: error }));
-  const retry = (): HandlerResult =>
-    result('retry', ending ?? because('The message keeps failing.'));
-
+  const end = (verdict: Verdict, why?: DeadLetter | string): HandlerResult => {
+    if (typeof why !== 'string') return { consumer, replies, verdict, deadLetter: why };
+    const reason = new Error(why, { cause: error });
+    return { ...failed(consumer, [message[0], context], verdict, reason), replies };
+  };
   const wantsRetry = rejection?.requeue || asksForRedelivery(filtered);
   // These two come before a filter's rejection, which was written for the handler's own errors.
-  if (isStoreFault(error) && (wantsRetry || !isRequest)) return result('wait');
-  if (guardFailure?.isRefusal) return result('drop', because('A guard refused the message.'));
-  if (wantsRetry) return retry();
-  if (ending?.isPermanent) return result('drop', ending);
-  if (hasPassedGuards && rejection)
-    return result('drop', because('The message was rejected by hand.'));
-  if (hasPassedGuards && !isDecorated && replies.status === 'fulfilled') return result('done');
-  // The sender of a request is told, and must not find that it ran later after all.
-  return isRequest ? result('drop') : retry();
+  if (isStoreFault(error) && (wantsRetry || !isRequest)) return end('wait');
+  if (guardFailure?.isRefusal) return end('drop', 'A guard refused the message.');
+  if (!wantsRetry) {
+    if (ending?.isPermanent) return end('drop', ending);
+    if (hasPassedGuards && rejection) return end('drop', 'The message was rejected by hand.');
+    if (hasPassedGuards && !isDecorated && replies.status === 'fulfilled') return end('done');
+    // The sender of a request is told, and must not find that it ran later after all.
+    if (isRequest) return end('drop');
+  }
+  return end('retry', ending ?? 'The message keeps failing.');
 }
 
-/** The result for a message that no handler was given. */
-export function skipped(
+/** The result for a failure that the handler's interceptor has not seen. */
+export function failed(
   consumer: Consumer,
   message: Message,
   verdict: Verdict,
   error: unknown,
 ): HandlerResult {
-  const deadLetter = deadLetterOf(consumer, message, error);
-  return { consumer, replies: { status: 'rejected', reason: error }, verdict, deadLetter };
+  const { controller, method } = consumer.handler;
+  const context = new ExecutionContextHost(message, controller, method as () => void);
+  context.setType('rpc');
+  const replies = { status: 'rejected', reason: error } as const;
+  return { consumer, replies, verdict, deadLetter: { error, context } };
 }
 
 async function repliesOf(result: unknown): Promise<unknown[]> {
   return isObservable(result) ? lastValueFrom(result.pipe(toArray())) : [result];
-}
-
-function deadLetterOf({ handler }: Consumer, message: Message, error: unknown): DeadLetter {
-  const { controller, method } = handler;
-  const context = new ExecutionContextHost(message, controller, method as () => void);
-  context.setType('rpc');
-  return { error, context };
 }
 
 /** The store is away or busy. Other errors can be retried too, but may be the message's own fault. */

@@ -3,13 +3,12 @@ import type { Observable } from 'rxjs';
 import type { Engine } from '../../core/engine.js';
 import { cannotProtect, type Handler } from '../../transport/handler.js';
 import { metadata, NEST } from '../../transport/metadata.js';
-import type { Listener, Subscriber } from './run-handler.js';
-import type { Broker } from './broker.js';
 import { type Consumer, isEventHandler } from '../consumer.js';
 import { watchGuards } from './guard-watch.js';
+import { Inbox } from './inbox.js';
 import { Kafka, type KafkaServer } from './kafka.js';
 import { RabbitMq, type RmqServer } from './rabbitmq.js';
-import { Inbox } from './inbox.js';
+import type { Listener, Subscriber } from './run-handler.js';
 
 /** `Transport.RMQ` and `Transport.KAFKA` in @nestjs/microservices, an optional peer. */
 const BROKER_TRANSPORTS: unknown[] = [5, 6];
@@ -34,10 +33,8 @@ export function settleBrokerMessages(
   const registry = modules as { getRpcTargetRegistry?(): Observable<Server> };
   if (!registry.getRpcTargetRegistry) return assertNoBroker(consumers);
   // An undecorated event handler can share its messages with a consumer.
-  for (const handler of handlers) {
-    if (handler.isMessageHandler && (handler.options || isEventHandler(handler)))
-      watchGuards(handler);
-  }
+  const watched = [...consumers.map(({ handler }) => handler), ...handlers.filter(isEventHandler)];
+  watched.forEach(watchGuards);
   registry.getRpcTargetRegistry().subscribe((server) => {
     // Goes by the server's members, because an app can give a server any `transportId`.
     if (!('queueOptions' in server || 'groupId' in server)) return;
@@ -66,11 +63,8 @@ function assertNoBroker(consumers: Consumer[]): void {
 }
 
 function openInbox(server: Server, engine: Engine): Inbox {
-  const broker: Broker =
-    'queueOptions' in server
-      ? new RabbitMq(server as Server & RmqServer)
-      : new Kafka(server as Server & KafkaServer);
-  const inbox = new Inbox(engine, broker);
+  const either = server as Server & RmqServer & KafkaServer;
+  const inbox = new Inbox(engine, new ('queueOptions' in server ? RabbitMq : Kafka)(either));
   const close = server.close.bind(server);
   server.close = () => inbox.close(close);
   return inbox;
@@ -91,7 +85,7 @@ function wrapListeners(server: Server, engine: Engine, consumers: Consumer[]): v
     const inbox = (opened ??= openInbox(server, engine));
     const subscribers = chain.map((listener, index): Subscriber => {
       const consumer = owners[index] ?? first;
-      const problem = inbox.broker.problem(!!consumer.options.onDeadLetter);
+      const problem = inbox.broker.queue.problem(!!consumer.options.onDeadLetter);
       if (problem) throw cannotProtect(consumer.handler.label, problem);
       return { listener, consumer, isDecorated: !!owners[index] };
     });
