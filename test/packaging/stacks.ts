@@ -1,7 +1,7 @@
 import { readFileSync } from 'node:fs';
 import { nestPackages } from '../support/outside-install.js';
 
-const { peerDependencies } = JSON.parse(readFileSync('package.json', 'utf8'));
+const { peerDependencies, devDependencies } = JSON.parse(readFileSync('package.json', 'utf8'));
 
 export const lowestAllowed = (name) => peerDependencies[name].match(/[\d.]+/)[0];
 
@@ -51,6 +51,7 @@ export const NEST_10 = {
     '@types/jest': '29',
     jest: '29',
     'ts-jest': '29',
+    stripe: devDependencies.stripe,
     typescript: '5.1',
   },
 };
@@ -67,6 +68,7 @@ export const NEST_11 = {
     '@types/jest': '30',
     jest: '30',
     'ts-jest': '29',
+    stripe: devDependencies.stripe,
     typescript: '5',
   },
 };
@@ -80,6 +82,7 @@ export const NEST_12 = {
     ...nestPackages('12', 'swagger', 'typeorm'),
     typeorm: '1',
     pg: '8',
+    stripe: devDependencies.stripe,
     typescript: '6.0',
   },
 };

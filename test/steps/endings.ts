@@ -65,7 +65,7 @@ export function endings() {
       failOnceAt('charged', new HttpException('No', 402)),
     );
     await t.post('/run', address);
-    expect(await t.idempotency.find(address)).toEqual({ state: 'unfinished' });
+    expect(await t.idempotency.find(address)).toMatchObject({ state: 'unfinished' });
     t.script.handler = checkout(fakeProcessor(), failOnceAt('charged'));
     await t.post('/run', address);
     expect(await t.post('/run', address)).toMatchObject({ status: 500, replayed: true });

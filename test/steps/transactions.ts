@@ -127,7 +127,7 @@ export function transactions(t) {
       throw new Error('Too slow');
     };
     expect((await t.post('/run', { key: t.key })).status).toBe(500);
-    expect(await t.idempotency.find({ clientId: 'alice', key: t.key })).toEqual({
+    expect(await t.idempotency.find({ clientId: 'alice', key: t.key })).toMatchObject({
       state: 'in_flight',
     });
     const retry = t.post('/run', { key: t.key });

@@ -1,7 +1,10 @@
 export { IdempotencyModule } from './nest/idempotency.module.js';
 export { Idempotent } from './nest/idempotent.decorator.js';
+export { Resumable } from './nest/resumable.decorator.js';
 export { IdempotencyService } from './nest/idempotency.service.js';
-export type { KeyAddress, RunRequest, RunResult, StepOptions } from './nest/idempotency.service.js';
+export type { KeyAddress, KeyStatus, RunRequest, RunResult } from './nest/idempotency.service.js';
+export type { StepOptions } from './core/execution.js';
+export type { Settlement } from './core/take-over.js';
 export type { Stored } from './core/codec/stored.js';
 export { IdempotencyException } from './core/exception.js';
 export type { IdempotencyErrorCode } from './core/exception.js';
@@ -15,6 +18,7 @@ export type {
 export {
   CreateIdempotencyKeys1798675200000,
   CreateIdempotencySteps1798761600000,
+  IndexIdempotencySteps1798848000000,
 } from './postgres/tables/migration.js';
 export { webhook } from './http/webhook.js';
 export { jobKey } from './messaging/job-key.js';

@@ -1,7 +1,26 @@
+import { HttpException } from '@nestjs/common';
 import { Charge } from '../../support/charge.entity.js';
 import { codesOf } from '../server.js';
 
 export function describeSteps(t) {
+  test('a mutation that was undone keeps its failure, and a settled one gets its result', async () => {
+    const ran = [];
+    t.script.instead = async (amount) => {
+      await t.idempotency.step('row', () => void ran.push('row'), { undo: () => ran.push('undo') });
+      throw new HttpException('Refused', amount);
+    };
+    const charge = (amount) => t.mutate(`charge(amount: ${amount}) { id }`, { key: `${amount}` });
+    expect([await charge(402), await charge(402)]).toMatchObject(
+      Array(2).fill({ errors: [{ message: 'Refused' }] }),
+    );
+    expect(ran).toEqual(['row', 'undo']);
+
+    await charge(502);
+    const [operation] = await t.idempotency.unfinished();
+    await t.idempotency.settle(operation, () => ({ status: 200, body: { id: 7 } }));
+    expect(await charge(502)).toEqual({ data: { charge: { id: 7 } } });
+  });
+
   test('a retry resumes after the last step, and each field has steps of its own', async () => {
     const keys = [];
     let isDown = true;

@@ -9,6 +9,7 @@ import { CreateIdempotencyKeys1798675200000, IdempotencyModule } from 'nestjs-id
 import { Charge } from './charge.entity.js';
 import { ChargesController } from './charges.controller.js';
 import { CreateCharges1700000000000 } from './create-charges.migration.js';
+import { OrdersController } from './orders.controller.js';
 import { EnvelopeInterceptor } from './envelope.interceptor.js';
 
 const { DATABASE_URL, PLATFORM, PORT, TCP_PORT } = process.env;
@@ -25,7 +26,7 @@ const { DATABASE_URL, PLATFORM, PORT, TCP_PORT } = process.env;
     TypeOrmModule.forFeature([Charge]),
     IdempotencyModule.forRoot({ clientId: 'shop' }),
   ],
-  controllers: [ChargesController],
+  controllers: [ChargesController, OrdersController],
   providers: [{ provide: APP_INTERCEPTOR, useClass: EnvelopeInterceptor }],
 })
 class AppModule {}

@@ -5,10 +5,12 @@ import { freePort, queryOnce } from '../../../libs/local-postgres/src/index.js';
 import { startAppProcess } from '../../support/app-process.js';
 import { createDatabase } from '../../support/database.js';
 import { multipart, newKey, send } from '../../support/http-client.js';
+import { startStripeMock } from '../../support/stripe-mock.js';
+import { gate, until } from '../../support/waiting.js';
 
 /** Every place where the library leans on the insides of Nest or TypeORM. */
 export function describeRunningApp(folder, platform) {
-  let app, database, messages, key;
+  let app, database, messages, key, stripe;
   const sql = (text) => queryOnce(database.directUrl, text);
   const amounts = async () =>
     (await sql('SELECT amount FROM charges ORDER BY 1')).map((row) => row.amount);
@@ -23,11 +25,16 @@ export function describeRunningApp(folder, platform) {
     return [first, retry];
   }
 
-  beforeAll(async () => {
-    database = await createDatabase();
-    const port = await freePort();
+  function start(port) {
     const env = { DATABASE_URL: database.url, PLATFORM: platform, TCP_PORT: String(port) };
-    app = await startAppProcess([join(folder(), 'dist/main.js')], env);
+    const STRIPE_CONFIG = JSON.stringify(stripe.config);
+    return startAppProcess([join(folder(), 'dist/main.js')], { ...env, STRIPE_CONFIG });
+  }
+
+  beforeAll(async () => {
+    [database, stripe] = [await createDatabase(), await startStripeMock()];
+    const port = await freePort();
+    app = await start(port);
     const options = { host: '127.0.0.1', port };
     messages = ClientProxyFactory.create({ transport: Transport.TCP, options });
   });
@@ -40,6 +47,7 @@ export function describeRunningApp(folder, platform) {
   afterAll(async () => {
     await messages?.close();
     await app?.server.abort();
+    await stripe?.stop();
   });
 
   test('charges once and replays the answer', async () => {
@@ -118,6 +126,23 @@ export function describeRunningApp(folder, platform) {
       expect(await amounts()).toEqual([3]);
     });
   }
+
+  test("keeps an order open through Stripe's 409, after a kill -9 during a slow charge", async () => {
+    const [doomed, slow] = [await start(await freePort()), gate()];
+    const request = { key, body: { amount: 5 }, headers: { host: 'api.test' } };
+    stripe.during = slow.pass;
+    const lost = send(`${doomed.url}/orders`, request).catch(() => {});
+    await Promise.race([slow.reached, lost]);
+    await doomed.server.stop('SIGKILL');
+
+    const { status } = await post('/orders', request.body, request);
+    expect([status >= 500, stripe.conflicts]).toEqual([true, 1]);
+    slow.open();
+    await until(() => stripe.charges.length);
+    const [retry] = await firstAndRetry('/orders', request.body, request);
+    expect([retry.status, stripe.charges]).toEqual([201, [{ id: retry.json.data, amount: 5 }]]);
+    expect(await amounts()).toEqual([5]);
+  });
 
   test('runs a TCP message once and repeats its reply', async () => {
     const reply = await message({ amount: 5 });

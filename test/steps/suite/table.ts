@@ -1,3 +1,4 @@
+import { HttpException } from '@nestjs/common';
 import { ClientTCP, Transport } from '@nestjs/microservices';
 import {
   CreateIdempotencyKeys1798675200000,
@@ -106,6 +107,38 @@ export function tableTests() {
     t.script.handler = stepsNamed(['a']);
     expect((await t.post('/run', { key: null })).status).toBe(500);
     expect(logs.join()).toContain('step() needs a key');
+  });
+
+  test('a message that was undone is a dead letter at once, and a settled one gets its reply', async () => {
+    let undos = 0;
+    const billing = consumer({
+      replies: true,
+      options: { key: (context) => context.switchToRpc().getData().id },
+      async handler({ idempotency, data }) {
+        await idempotency.step('order', () => {}, { undo: () => undos++ });
+        throw new HttpException('Refused', data.status);
+      },
+    });
+    const options = { host: '127.0.0.1', port: await freePort() };
+    const t = await startConsumers({ transport: Transport.TCP, options }, [billing]);
+    const client = new ClientTCP(options);
+    const ask = (status) =>
+      lastValueFrom(client.send('charge', { id: status, status })).catch(() => 'failed');
+    const answers = [await ask(402), await ask(402), await ask(502)];
+    await t.idempotency.settle((await t.idempotency.unfinished())[0], () => ({
+      status: 200,
+      body: { ok: 1 },
+    }));
+    answers.push(await ask(502));
+    client.close();
+    expect([answers, billing.runs, undos]).toEqual([
+      ['failed', 'failed', 'failed', { ok: 1 }],
+      2,
+      1,
+    ]);
+    expect(t.deadLetters).toEqual(
+      Array(2).fill({ reason: 'Refused', data: { id: 402, status: 402 } }),
+    );
   });
 
   test("a consumer's redelivery resumes", async () => {

@@ -14,6 +14,8 @@ export class Engine {
   readonly codec = new Codec();
   readonly inFlight: InFlight;
   readonly vault: Vault;
+  /** The `@Resumable()` methods by name, once the app has started. */
+  resumables?: Map<string, (...args: unknown[]) => unknown>;
   private readonly stopper = new AbortController();
   readonly stopping: AbortSignal = this.stopper.signal;
   private opening?: Promise<IdempotencyStore>;

@@ -104,6 +104,11 @@ export function misuse(reason: string, cause?: unknown): IdempotencyException {
   return new IdempotencyException('idempotency_misuse', reason, cause);
 }
 
+export function stepsChanged(what: string, cause?: unknown): IdempotencyException {
+  const reason = `An earlier attempt ${what}. Restore that code, or settle() the operation.`;
+  return new IdempotencyException('idempotency_steps_changed', reason, cause);
+}
+
 export function isRetryable(error: unknown): error is IdempotencyException {
   return error instanceof IdempotencyException && error.retryable;
 }

@@ -1,15 +1,18 @@
 import type { Engine } from './engine.js';
 import { asRefusal, IdempotencyException } from './exception.js';
 import { Execution } from './execution.js';
-import { assertMayStand, type Ending, fateOf, type StoreIf } from './fate.js';
+import { answerOf, assertMayStand, type Ending, fateOf, isFinal, type StoreIf } from './fate.js';
+import { Journal } from './journal.js';
 import { assertSameRequest, type Comparison, KeyReused } from './key-reuse.js';
 import type { Limits } from './limits.js';
 import { contained, logError, logger } from './log.js';
+import { type FinalAnswer, Notes } from './notes.js';
 import { type Origin, type OutcomeType, refusalType } from './outcome.js';
 import { leaveScopes } from './scope.js';
 import { Steps } from './steps.js';
-import type { Answer, RecordId } from './store.js';
+import type { Answer, NewRecord, RecordId, StoredOperation } from './store.js';
 import { claimKey, type TimedClaim } from './timed-claim.js';
+import type { Terms } from './unit-of-work.js';
 
 export interface Identity extends Comparison {
   /** Absent for a request without a key: it runs, and nothing is stored. */
@@ -29,9 +32,11 @@ export interface Job {
   readonly origin: Origin;
   readonly limits: Limits;
   readonly storeIf?: StoreIf;
+  readonly settings?: Terms['settings'];
   listen?(listener: JobListener): void;
   identify(execution: Execution): Identity | Promise<Identity>;
-  run(execution: Execution): Promise<Ending>;
+  /** `begun` is what earlier attempts have left unfinished. */
+  run(execution: Execution, begun?: StoredOperation): Promise<Ending>;
   /** Turns an error into the answer that the caller will get. Never rejects. */
   answerTo?(error: unknown): Promise<Answer>;
 }
@@ -54,7 +59,12 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     const store = await engine.store().catch(storeIsAway);
     const { timeoutMs, isolationLevel } = limits;
     const mayJoin = origin.source === 'run';
-    const unitOfWork = store.begin?.({ timeoutMs, isolationLevel, mayJoin });
+    const unitOfWork = store.begin?.({
+      timeoutMs,
+      isolationLevel,
+      mayJoin,
+      settings: job.settings,
+    });
     execution.unitOfWork = unitOfWork;
     job.listen?.({ onAnswered: () => unitOfWork?.close(), onFailed: () => unitOfWork?.undo() });
     const identity = await job.identify(execution);
@@ -65,21 +75,29 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     const found = await claimKey(execution, store).catch(storeIsAway);
     if ('answer' in found) {
       unitOfWork?.discard();
-      const record = engine.vault.open(id!, found);
+      const record = new Notes(engine.vault, id!).openRecord(found);
       assertSameRequest(identity, record.fingerprint, found.createdAt);
+      // Only a nested run() is given a method's answer, and it cannot run that method's route.
+      if (record.method) throw new IdempotencyException('idempotency_outcome_unknown');
       const type = execution.waitedMs > 0 ? 'waited' : 'replayed';
       return report(execution, { type, stored: false, answer: record.answer });
     }
     timedClaim = found;
     const log = timedClaim.claim.steps;
-    const steps = log && id && new Steps(execution, id, identity, log);
+    const hasSteps = log && id && origin.source !== 'settle';
+    const steps = hasSteps
+      ? new Steps(execution, new Journal(execution, id, identity, log))
+      : undefined;
     execution.steps = steps;
 
     // Run the work, and learn whether its writes can be kept.
     execution.phase = 'running';
-    let ending = await timedClaim.inTime(job.run(execution));
+    let ending = await timedClaim.inTime(job.run(execution, log?.begun));
     assertMayStand(ending, execution);
-    let fate = fateOf(ending, execution, job.storeIf);
+    const storesFailure = steps?.keepsFailure && isFinal(ending.error, execution);
+    if (storesFailure && !ending.answer) ending = { ...ending, answer: answerOf(ending.error) };
+    const earlier = ending.how === 'interrupted' ? undefined : steps?.earlierFailure;
+    let fate = earlier ? 'store failure' : fateOf(ending, execution, job.storeIf);
     if (fate === 'commit' && unitOfWork) {
       try {
         await timedClaim.inTime(unitOfWork.prepare());
@@ -99,18 +117,18 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
       return report(execution, { type: 'failed', stored: false, answer, error });
     }
     steps?.assertAllPassed();
-    const record = { fingerprint, answer: answer! };
+    const method = origin.source === 'resume' ? origin.operation : undefined;
+    const final = earlier ?? { fingerprint, answer: answer!, method };
     execution.phase = fate === 'commit' ? 'committing' : 'failed';
-    await timedClaim.finish(fate, id ? engine.vault.seal(id, record) : record);
-    if (fate === 'commit') execution.committed();
-    if (steps?.unknownStep && answer!.status < 400) {
-      const { name, key } = steps.unknownStep;
-      logger.warn(
-        `${origin.operation} succeeded, but the outcome of its step ${JSON.stringify(name)} is unknown. That step's key is ${key}.`,
-      );
+    if (steps?.mustUndo(final.answer.status)) {
+      await steps.undos.run(timedClaim, final, fate === 'commit');
     }
+    await timedClaim.finish(fate, recordOf(final, execution));
+    if (fate === 'commit') execution.committed();
+    if (final.answer.status < 400) warnOfUnknownStep(execution);
     const type = fate === 'commit' ? 'executed' : 'failed';
-    return report(execution, { type, stored: !!id, answer, error });
+    const result = report(execution, { type, stored: !!id, answer: final.answer, error });
+    return earlier ? { ...result, type: 'replayed' } : result;
   } catch (error) {
     // Refused, timed out, or not certainly committed: nothing is known to be stored.
     const type = execution.phase === 'claiming' ? refusalType(error) : 'failed';
@@ -119,6 +137,28 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     else execution.unitOfWork?.discard();
     return report(execution, { type, stored: false, answer: await job.answerTo?.(error), error });
   }
+}
+
+function recordOf(final: FinalAnswer, { engine, id, origin }: Execution): NewRecord {
+  const { fingerprint, answer } = final;
+  if (!id) return { fingerprint, answer };
+  // Format 2 stored only successes off HTTP, each in its transport's own form.
+  const isNewKind =
+    final.method ||
+    origin.source === 'settle' ||
+    (origin.source !== 'http' && answer.status >= 400);
+  return isNewKind
+    ? new Notes(engine.vault, id).sealRecord(final)
+    : engine.vault.seal(id, { fingerprint, answer });
+}
+
+function warnOfUnknownStep({ steps, origin }: Execution): void {
+  if (!steps?.unknownStep) return;
+  const { name, key } = steps.unknownStep;
+  logger.warn(
+    `${origin.operation} succeeded, but the outcome of its step ${JSON.stringify(name)} is ` +
+      `unknown. That step's key is ${key}.`,
+  );
 }
 
 function storeIsAway(error: unknown): never {
@@ -135,6 +175,7 @@ function outlivesRefusal({ handler, origin }: Execution, error: unknown): boolea
 function report(execution: Execution, result: Result): Result {
   const { engine, origin, id, startedAt, waitedMs } = execution;
   const { type, stored, error, answer } = result;
+  execution.hasFailedForGood = !!answer && answer.status >= 400 && (stored || !error);
   // Nest logs no HttpException, and the client is not told the reason for a 5xx.
   if (error instanceof IdempotencyException && error.getStatus() >= 500) {
     const isRoutine = type === 'refused' && engine.stopping.aborted;

@@ -1,4 +1,5 @@
 import { HttpException } from '@nestjs/common';
+import type { Stored } from './codec/stored.js';
 import type { UnitOfWork } from './unit-of-work.js';
 import type { Engine } from './engine.js';
 import { IdempotencyException, isRetryable, misuse, unavailable } from './exception.js';
@@ -10,16 +11,29 @@ import type { RecordId } from './store.js';
 
 /** The part of `Steps` that running code reaches through its execution. */
 export interface StepRunner {
-  run(name: string, work: StepWork<unknown>, recover?: StepWork<unknown>): Promise<unknown>;
+  run(name: string, work: StepWork<unknown>, options: StepOptions): Promise<unknown>;
+  /** Calls a `@Resumable()` method, unless it has been resumed to its end already. */
+  call(name: string, args: unknown[], invoke: (args: unknown[]) => unknown): Promise<unknown>;
   /** The handler is starting again from its top. */
   rewind(): void;
   /** Whether this attempt or an earlier one has begun a step. */
   readonly hasBegun: boolean;
+  /** A final failure ends this operation even on a transport that otherwise stores none. */
+  readonly keepsFailure: boolean;
+  /** What its `@Resumable()` method returned, from the codec. */
+  readonly methodResult?: Buffer;
   /** The step that threw in this attempt, if another system may have acted on it. */
   readonly unknownStep?: { name: string; key: string; isFirstTry: boolean };
 }
 
 export type StepWork<T> = (step: { key: string }) => T | Promise<T>;
+
+export interface StepOptions<T = unknown> {
+  /** Runs in place of the work after an attempt that began this step and did not finish it. */
+  recover?: StepWork<T>;
+  /** Takes back what the step did, if the operation later fails with a final 4xx. It is a step too. */
+  undo?: (result: Stored<T>, step: { key: string }) => unknown;
+}
 
 /** What running code can learn of its own request, and ask of it. */
 export class Execution {
@@ -29,6 +43,8 @@ export class Execution {
   unitOfWork?: UnitOfWork;
   steps?: StepRunner;
   waitedMs = 0;
+  /** Its failure is stored, so no retry can succeed. */
+  hasFailedForGood = false;
 
   readonly startedAt = performance.now();
   /** The execution whose code has started this one. */

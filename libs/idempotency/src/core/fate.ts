@@ -1,11 +1,13 @@
 import { HttpException } from '@nestjs/common';
-import { IdempotencyException, isRetryable, messageOf } from './exception.js';
+import { IdempotencyException, isRetryable, messageOf, stepsChanged } from './exception.js';
 import type { Execution } from './execution.js';
 import { logError } from './log.js';
 import type { Failure } from './options.js';
 import type { Answer } from './store.js';
 
-const TRY_AGAIN = new Set([408, 425, 429, 503]);
+export const TRY_AGAIN = new Set([408, 425, 429, 503]);
+
+export const JSON_HEADERS = { 'content-type': 'application/json; charset=utf-8' };
 
 /** How a transport's work ended. */
 export interface Ending {
@@ -37,16 +39,37 @@ export function assertMayStand({ how, answer, error }: Ending, execution: Execut
 
   const status = answer?.status ?? statusOf(error);
   if (execution.handler === 'pending' && execution.steps?.hasBegun && (status ?? 400) < 500) {
-    const reason =
-      'An earlier attempt began a step, and a pipe or an interceptor turned this one away. ' +
-      'Accept the request again, or settle() the operation.';
-    throw new IdempotencyException('idempotency_steps_changed', reason, error);
+    throw stepsChanged('began a step, and a pipe or an interceptor turned this one away', error);
   }
   const doubt =
     status !== undefined && isClientError(status) && doubtAbout(status, error, execution);
   if (!doubt) return;
   const reason = `A ${status} followed ${doubt}, whose outcome is unknown: ${messageOf(error ?? 'it was returned')}`;
   throw new IdempotencyException('idempotency_step_unfinished', reason, error);
+}
+
+/** Whether an error is a verdict on the request, where no filter turns it into an answer. */
+export function isFinal(error: unknown, execution: Execution): boolean {
+  const status = statusOf(error) ?? 500;
+  if (status !== 402 && !(error instanceof HttpException)) return false;
+  const mayPass = TRY_AGAIN.has(status) || isRetryable(error);
+  return isClientError(status) && !mayPass && !doubtAbout(status, error, execution);
+}
+
+/** What is stored of such an error. It is what Nest would answer. */
+export function answerOf(error: unknown): Answer {
+  const status = statusOf(error)!;
+  const response = error instanceof HttpException ? error.getResponse() : messageOf(error);
+  const body = typeof response === 'string' ? { statusCode: status, message: response } : response;
+  return { status, headers: JSON_HEADERS, body: Buffer.from(JSON.stringify(body)) };
+}
+
+export function errorOf({ status, body }: Answer): HttpException {
+  try {
+    return new HttpException(JSON.parse(body.toString()) as object, status);
+  } catch {
+    return new HttpException(body.toString(), status);
+  }
 }
 
 /** Names the call that may have taken effect in spite of this 4xx. A 409 often means "still running". */
@@ -67,7 +90,7 @@ function statusOf(error: unknown): number | undefined {
   return typeof statusCode === 'number' ? statusCode : undefined;
 }
 
-function isClientError(status: number): boolean {
+export function isClientError(status: number): boolean {
   return status >= 400 && status < 500;
 }
 

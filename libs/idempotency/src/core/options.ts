@@ -70,6 +70,8 @@ export interface IdempotencyModuleOptions extends SharedOptions {
   docsUrl?: string;
   /** When expired keys are deleted: a cron expression, or `false`. Default: every 10 minutes. */
   prune?: string | false;
+  /** How long a `@Resumable()` operation is idle before this instance resumes it. Default: 60 000. */
+  resumeAfterMs?: number | false;
   /** Told of every execution, replay and refusal. It cannot affect the request. */
   onOutcome?: (outcome: Outcome) => unknown;
 }

@@ -18,8 +18,8 @@ export type OutcomeType =
   | 'refused';
 
 export interface Origin {
-  source: 'http' | 'message' | 'graphql' | 'run';
-  /** `Class.method`, or `run`. */
+  source: 'http' | 'message' | 'graphql' | 'run' | 'resume' | 'settle';
+  /** `Class.method`, `run`, or the name of the `@Resumable()` method that is being resumed. */
   operation: string;
   context?: ExecutionContext;
 }

@@ -2,18 +2,22 @@ import type { Engine } from './engine.js';
 import { tooLarge } from './exception.js';
 import { execute, type Job } from './execute.js';
 import type { Execution } from './execution.js';
-import type { Ending } from './fate.js';
+import { type Ending, errorOf } from './fate.js';
 
 interface ValueJob extends Pick<Job, 'origin' | 'limits' | 'identify'> {
   /** Resolves to the bytes to store. */
   work(execution: Execution): Promise<Buffer>;
 }
 
-/** `execute` for work whose answer is a value. A failure is undone, not stored, and thrown. */
-export async function runOnce(
-  engine: Engine,
-  job: ValueJob,
-): Promise<{ replayed: boolean; body: Buffer }> {
+interface ValueResult {
+  replayed: boolean;
+  body: Buffer;
+  /** Set in place of bytes that `work` gave, if a person has settled the operation. */
+  settled?: { value: unknown };
+}
+
+/** `execute` for work whose answer is a value. A failure is rolled back and thrown. */
+export async function runOnce(engine: Engine, job: ValueJob): Promise<ValueResult> {
   const { origin, limits } = job;
   const run = async (execution: Execution): Promise<Ending> => {
     try {
@@ -27,5 +31,8 @@ export async function runOnce(
   const identify: Job['identify'] = (execution) => job.identify(execution);
   const { type, answer, error } = await execute(engine, { origin, limits, identify, run });
   if (!answer) throw error;
-  return { replayed: type !== 'executed', body: answer.body };
+  const { status, headers, body } = answer;
+  if (status >= 400) throw (error as Error | undefined) ?? errorOf(answer);
+  if (!headers['content-type']) return { replayed: type !== 'executed', body };
+  return { replayed: true, body, settled: { value: engine.codec.decode(body) } };
 }

@@ -1,21 +1,10 @@
-import { randomUUID } from 'node:crypto';
-import { IdempotencyException, messageOf, misuse, tooLarge } from './exception.js';
-import type { Execution, StepRunner, StepWork } from './execution.js';
-import { isScopeName, MAX_ID_LENGTH, stepKey } from './identity.js';
-import { assertSameRequest, type Comparison } from './key-reuse.js';
-import type { NewRecord, Operation, RecordId, StepLog } from './store.js';
-
-interface Step {
-  name: string;
-  /** From the codec. Absent until the step has finished. */
-  result?: Buffer;
-  wasTried?: boolean;
-}
-
-/** What a step's result is sealed for, so that it cannot stand in for another's. */
-export function resultPurpose(operationId: string, position: number): string {
-  return `step ${operationId} ${position}`;
-}
+import { IdempotencyException, messageOf, misuse, stepsChanged, tooLarge } from './exception.js';
+import type { Execution, StepOptions, StepRunner, StepWork } from './execution.js';
+import { errorOf, isClientError, isFinal } from './fate.js';
+import { isScopeName, MAX_ID_LENGTH } from './identity.js';
+import type { Entry, Journal } from './journal.js';
+import type { FinalAnswer } from './notes.js';
+import { Undos } from './undo.js';
 
 const HAS_ENDED = 'its request has ended. Await every step.';
 
@@ -23,177 +12,223 @@ function cannotBegin(name: string, why: string): Error {
   return misuse(`The step "${name}" cannot begin: ${why}`);
 }
 
-/** The steps of one execution: those that have been begun, and how far this attempt has come. */
+/** The attempt's call of a `@Resumable()` method. */
+interface Method {
+  name: string;
+  args: Buffer;
+  state: 'running' | 'ended' | 'failed for good';
+}
+
+/** The rules of steps: how far one attempt has come, and what it may do next. */
 export class Steps implements StepRunner {
-  private operation?: Operation;
-  private readonly begun: Step[] = [];
+  undos: Undos;
+  unknownStep?: StepRunner['unknownStep'];
+  methodResult?: Buffer;
+  private method?: Method;
   private passed = 0;
   private running?: string;
   private thrower?: string;
-  unknownStep?: StepRunner['unknownStep'];
 
   constructor(
     private readonly execution: Execution,
-    private readonly id: RecordId,
-    private readonly request: Comparison,
-    private readonly log: StepLog,
+    private readonly journal: Journal,
   ) {
-    this.operation = log.begun;
-    if (!log.begun) return;
-    const { vault, codec } = execution.engine;
-    const { operationId, steps } = log.begun;
-    const stored = vault.openBytes(id, 'fingerprint', log.begun.fingerprint);
-    assertSameRequest(request, stored, steps.at(0)?.startedAt);
-    // Opened now: inside step(), a handler could take the failure for the step's own.
-    this.begun = steps.map(({ name, result }, position) => ({
-      name,
-      wasTried: true,
-      result: result && vault.openBytes(id, resultPurpose(operationId, position), result),
-    }));
-    for (const { result } of this.begun) if (result) codec.decode(result);
-    execution.takeKey('step');
+    this.undos = new Undos(execution, journal);
+    if (this.hasBegun) execution.takeKey('step');
   }
 
   get hasBegun(): boolean {
-    return this.begun.length > 0;
+    return this.journal.entries.length > 0 || !!this.journal.resumed;
+  }
+
+  get keepsFailure(): boolean {
+    return !this.undos.isEmpty || this.method?.state === 'failed for good';
+  }
+
+  /** The answer that is due whatever this attempt ends with. A method's is for its route to shape. */
+  get earlierFailure(): FinalAnswer | undefined {
+    const { failure } = this;
+    return failure?.method && this.execution.origin.source !== 'resume' ? undefined : failure;
+  }
+
+  /** Set once this attempt has come to where an earlier one turned backward. */
+  private get failure(): FinalAnswer | undefined {
+    const { entries, failure } = this.journal;
+    return entries.at(this.passed)?.kind === 'failure' ? failure : undefined;
   }
 
   rewind(): void {
     this.passed = 0;
-    this.thrower = this.unknownStep = undefined;
+    this.thrower = this.unknownStep = this.method = this.methodResult = undefined;
+    if (!this.undos.isEmpty) this.undos = new Undos(this.execution, this.journal);
   }
 
-  async run(name: string, work: StepWork<unknown>, recover?: StepWork<unknown>): Promise<unknown> {
+  async run(name: string, work: StepWork<unknown>, options: StepOptions): Promise<unknown> {
     const { execution } = this;
+    this.stopIfBackward();
     const refusal = execution.refusal ?? this.objectionTo(name);
     if (refusal) throw execution.refuse(refusal);
     this.running = name;
-    let key = '';
-    let isFirstTry = true;
-    let mayHaveCalled = false;
     try {
-      const position = await this.advance(name).catch((error: Error) => {
-        throw execution.refuse(error);
+      const isFirstTry = this.passed === this.journal.entries.length;
+      const entry = await this.orRefuse(() => this.advance(name));
+      if (!entry.result) await this.perform(entry, work, options, isFirstTry);
+      const result = (): unknown => execution.engine.codec.decode(entry.result!);
+      const { undo } = options;
+      return await this.orRefuse(() => {
+        if (undo) this.undos.add(name, (step) => undo(result(), step));
+        return result();
       });
-      const step = this.begun[position];
-      if (!step.result) {
-        key = stepKey(this.operation!.operationId, name);
-        isFirstTry = !step.wasTried;
-        step.wasTried = true;
-        // Nothing records whether an earlier try read the key, but it can have only as a parameter.
-        mayHaveCalled = !!recover || (!isFirstTry && work.length > 0);
-        const context = {
-          get key(): string {
-            mayHaveCalled = true;
-            return key;
-          },
-        };
-        const chosen = isFirstTry ? work : (recover ?? work);
-        step.result = await this.perform(position, name, () => chosen(context));
-      }
-      return execution.engine.codec.decode(step.result);
     } catch (error) {
       this.thrower = name;
-      if (mayHaveCalled) this.unknownStep = { name, key, isFirstTry };
       throw error;
     } finally {
       this.running = undefined;
+      this.stopIfBackward();
+    }
+  }
+
+  async call(
+    name: string,
+    args: unknown[],
+    invoke: (args: unknown[]) => unknown,
+  ): Promise<unknown> {
+    const { execution, journal } = this;
+    const { codec } = execution.engine;
+    const label = `@Resumable(${JSON.stringify(name)})`;
+    if (this.method || this.passed > 0 || this.running !== undefined) {
+      const rule = "It must hold all of its operation's steps, and be called once.";
+      throw execution.refuse(misuse(`${label} follows a step or another such method. ${rule}`));
+    }
+    if (journal.resumed && journal.resumed.method !== name) {
+      throw execution.refuse(stepsChanged(`was resumed as "${journal.resumed.method}"`));
+    }
+    const method: Method = (this.method = { name, args: Buffer.alloc(0), state: 'running' });
+    try {
+      const kept = journal.resumed?.answer;
+      if (kept && kept.status >= 400) throw errorOf(kept);
+      if (!kept && execution.origin.source !== 'resume') {
+        // The first call gets what a resumed one would, so that a difference shows at once.
+        method.args = await this.encode(args, `the arguments of ${label}`);
+        args = codec.decode(method.args) as unknown[];
+      }
+      const result =
+        kept?.body ?? (await this.encode(await invoke(args), `the result of ${label}`));
+      this.stopIfBackward();
+      method.state = 'ended';
+      return await this.orRefuse(() => codec.decode((this.methodResult = result)));
+    } catch (thrown) {
+      const error = this.failure ? errorOf(this.failure.answer) : thrown;
+      method.state = isFinal(error, execution) ? 'failed for good' : 'ended';
+      throw error;
     }
   }
 
   /** Storing an answer ends the operation, and would hide what a skipped step has done. */
   assertAllPassed(): void {
-    const skipped = this.begun.at(this.passed);
-    if (skipped) throw this.changed(`began "${skipped.name}", and this one ended before it`);
-    if (this.running === undefined) return;
-    const reason = `The handler ended while the step "${this.running}" ran. Await every step.`;
+    const { entries, resumed } = this.journal;
+    const next = entries.at(this.passed);
+    const skipped = next?.kind === 'step' ? next.name : !this.method && resumed?.method;
+    if (skipped) throw stepsChanged(`began "${skipped}", and this one ended before it`);
+    const running = this.running ?? (this.method?.state === 'running' && this.method.name);
+    if (!running) return;
+    const reason = `The handler ended while the step "${running}" ran. Await every step.`;
     throw new IdempotencyException('idempotency_transaction_failed', reason);
+  }
+
+  /** A route may catch its method's final failure and answer anything. The operation has still failed. */
+  mustUndo(status: number): boolean {
+    const hasFailed = isClientError(status) || this.method?.state === 'failed for good';
+    return !!this.failure || (hasFailed && !this.undos.isEmpty);
+  }
+
+  /** Such an attempt runs only to learn the undos, and has them all now. */
+  private stopIfBackward(): void {
+    if (this.failure) throw errorOf(this.failure.answer);
   }
 
   private objectionTo(name: string): Error | undefined {
     if (typeof name !== 'string' || !isScopeName(name)) {
       return misuse(`step() needs a name of 1 to ${MAX_ID_LENGTH} characters.`);
     }
-    if (this.execution.phase !== 'running') return cannotBegin(name, HAS_ENDED);
-    if (this.running !== undefined) {
-      return cannotBegin(
-        name,
-        `"${this.running}" is still running. Run steps one after another, and never nested.`,
-      );
-    }
-    if (this.thrower !== undefined) {
-      return cannotBegin(
-        name,
-        `"${this.thrower}" threw. Return a decline from it as a value, and branch on that.`,
-      );
-    }
-    if (!this.begun.slice(0, this.passed).some((step) => step.name === name)) return undefined;
-    return cannotBegin(
-      name,
-      'that name has been used. Give each step its own, as in `refund ${item.id}`.',
-    );
+    const { running, thrower, method, journal, passed } = this;
+    const isUsed = journal.entries.slice(0, passed).some((step) => step.name === name);
+    const why =
+      (this.execution.phase !== 'running' && HAS_ENDED) ||
+      (running &&
+        `"${running}" is still running. Run steps one after another, and never nested.`) ||
+      (thrower && `"${thrower}" threw. Return a decline from it as a value, and branch on that.`) ||
+      (isUsed && 'that name has been used. Give each step its own, as in `refund ${item.id}`.') ||
+      (method &&
+        method.state !== 'running' &&
+        `@Resumable("${method.name}") has ended. Move the step into that method.`);
+    if (why) return cannotBegin(name, why);
+    return journal.resumed && stepsChanged(`was resumed as "${journal.resumed.method}"`);
   }
 
-  /** Resolves to the position of the next step, once its start has been committed. */
-  private async advance(name: string): Promise<number> {
-    await this.log.prepare?.();
-    this.execution.takeKey('step');
-    const position = this.passed++;
-    const earlier = this.begun.at(position);
-    if (!earlier) await this.start(position, name);
-    else if (earlier.name !== name) {
-      throw this.changed(`began "${earlier.name}" where this one has "${name}"`);
-    }
-    return position;
-  }
-
-  private async start(position: number, name: string): Promise<void> {
-    const { engine, origin } = this.execution;
-    this.operation ??= {
-      operationId: randomUUID(),
-      route: origin.operation,
-      fingerprint: engine.vault.sealBytes(this.id, 'fingerprint', this.request.fingerprint),
+  /** Resolves to the next step, once its start has been committed. */
+  private async advance(name: string): Promise<Entry> {
+    const { execution, journal, method } = this;
+    await journal.log.prepare?.();
+    execution.takeKey('step');
+    const earlier = journal.entries.at(this.passed++);
+    if (earlier?.name === name) return earlier;
+    if (earlier) throw stepsChanged(`began "${earlier.name}" where this one has "${name}"`);
+    const { limits, unitOfWork } = execution;
+    const call = method && {
+      name: method.name,
+      args: method.args,
+      limits,
+      settings: unitOfWork?.settings(),
     };
-    await this.log.start(this.operation, position, name, this.refusal());
-    this.begun[position] = { name };
+    return journal.start('step', name, call);
   }
 
-  private perform(position: number, name: string, work: () => unknown): Promise<Buffer> {
-    const { engine, limits } = this.execution;
-    const operation = this.operation!;
-    const perform = async (): Promise<Buffer> => {
-      // Nobody would save the outcome of a call that began after the request's end.
-      if (this.execution.phase !== 'running') throw cannotBegin(name, HAS_ENDED);
-      const what = `the result of the step "${name}"`;
-      const json = await engine.codec.encode(await work(), what).catch((error: unknown) => {
-        throw this.execution.refuse(misuse(messageOf(error), error));
-      });
-      if (json.length > limits.maxResponseBytes)
-        throw this.execution.refuse(tooLarge(limits.maxResponseBytes));
-      const purpose = resultPurpose(operation.operationId, position);
-      await this.log.finish(operation, position, engine.vault.sealBytes(this.id, purpose, json));
-      return json;
-    };
-    return this.log.run?.(perform) ?? this.execution.asStep(perform);
-  }
-
-  /** Part of the stored format. Only a route can replay "try again"; the rest match nothing. */
-  private refusal(): NewRecord {
-    const { engine, origin } = this.execution;
-    const isReplayable = origin.source === 'http' && !engine.options.encryption;
-    const problem = new IdempotencyException('idempotency_unavailable').getResponse();
-    return {
-      fingerprint: isReplayable ? this.request.fingerprint : Buffer.alloc(0),
-      answer: {
-        status: 503,
-        headers: { 'content-type': 'application/problem+json; charset=utf-8', 'retry-after': '1' },
-        body: Buffer.from(JSON.stringify(problem)),
+  private async perform(
+    entry: Entry,
+    work: StepWork<unknown>,
+    { recover }: StepOptions,
+    isFirstTry: boolean,
+  ): Promise<void> {
+    const { name, key } = entry;
+    // Nothing records whether an earlier try read the key, but only a parameter can have given it.
+    let mayHaveCalled = !!recover || (!isFirstTry && work.length > 0);
+    const step = {
+      get key(): string {
+        mayHaveCalled = true;
+        return key;
       },
     };
+    try {
+      await this.journal.perform(entry, this.execution, async () => {
+        // Nobody would save the outcome of a call that began after the request's end.
+        if (this.execution.phase !== 'running') throw cannotBegin(name, HAS_ENDED);
+        const result = await (isFirstTry ? work : (recover ?? work))(step);
+        return this.encode(result, `the result of the step ${JSON.stringify(name)}`);
+      });
+    } catch (error) {
+      if (mayHaveCalled) this.unknownStep = { name, key, isFirstTry };
+      throw error;
+    }
   }
 
-  private changed(how: string): IdempotencyException {
-    const reason = `An earlier attempt ${how}. Restore those steps, or settle it and forget() the key.`;
-    return new IdempotencyException('idempotency_steps_changed', reason);
+  private encode(value: unknown, what: string): Promise<Buffer> {
+    const { engine, limits } = this.execution;
+    return this.orRefuse(async () => {
+      const bytes = await engine.codec.encode(value, what).catch((error: unknown) => {
+        throw misuse(messageOf(error), error);
+      });
+      if (bytes.length > limits.maxResponseBytes) throw tooLarge(limits.maxResponseBytes);
+      return bytes;
+    });
+  }
+
+  /** For the library's own part, whose failure a handler could take for that of its work. */
+  private async orRefuse<T>(part: () => T | Promise<T>): Promise<T> {
+    try {
+      return await part();
+    } catch (error) {
+      throw this.execution.refuse(error as Error);
+    }
   }
 }

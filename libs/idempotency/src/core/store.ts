@@ -44,10 +44,16 @@ export type KeyState =
 export type ClaimResult = KeyState | { state: 'claimed'; claim: Claim };
 
 export type FoundKey =
-  | Exclude<KeyState, { state: 'finished' }>
   | { state: 'finished'; record: StoredRecord }
-  /** It has begun steps, and nobody is running it. */
-  | { state: 'unfinished' };
+  | { state: 'unknown' | 'resumed' }
+  /** `unfinished`: it has begun steps, and nobody is running it. */
+  | { state: 'in_flight' | 'unfinished'; operation?: StoredOperation };
+
+/**
+ * No answer is stored with this status. A record that has it holds the outcome of a resumed method,
+ * so a store with steps does not replay it, and lets its key be claimed.
+ */
+export const RESUMED_STATUS = 503;
 
 export interface StoredStep {
   name: string;
@@ -62,11 +68,15 @@ export interface Operation {
   operationId: string;
   route: string;
   fingerprint: Buffer;
+  /** The `@Resumable()` method that it began in. Stored with the start of the first step. */
+  call?: { name: string; note: Buffer };
 }
 
 export interface StoredOperation extends Operation {
   id: RecordId;
   expiresAt: Date;
+  /** By the store's clock. */
+  isExpired: boolean;
   steps: StoredStep[];
 }
 
@@ -74,6 +84,8 @@ export interface StoredOperation extends Operation {
 export interface StepLog {
   /** What earlier attempts have begun. */
   readonly begun?: StoredOperation;
+  /** The record with `RESUMED_STATUS` that the claim's commit replaces. */
+  readonly resumed?: NewRecord;
   /** Rejects unless a step may begin here, and leaves nothing held. */
   prepare?(): Promise<void>;
   /** Runs a step so that a throw undoes its effects. `finish` is the last thing that `work` awaits. */
@@ -82,12 +94,34 @@ export interface StepLog {
   start(operation: Operation, position: number, name: string, refusal: NewRecord): Promise<void>;
   /** Keeps the step's effects and stores its result. Rejects unless both are certain. */
   finish(operation: Operation, position: number, result: Buffer): Promise<void>;
+  /**
+   * Ends the unit of work as a commit would, but keeps the key and goes on in `next`. It finishes
+   * `step`, which it also starts if need be.
+   */
+  turn(step: TurningStep | undefined, keepsWrites: boolean, next?: UnitOfWork): Promise<void>;
 }
+
+export interface TurningStep {
+  operation: Operation;
+  position: number;
+  result: Buffer;
+}
+
+export interface DueQuery {
+  /** Of `@Resumable()` methods. */
+  names: string[];
+  idleMs: number;
+  limit: number;
+}
+
+/** Each try to resume an operation puts off the next by half its age, and by this much at most. */
+export const MAX_BACK_OFF_MS = 3_600_000;
 
 /** Operations are ordered by the millisecond in which they began, then by client, then by key. */
 export interface UnfinishedPage {
   olderThanMs: number;
   limit: number;
+  clientId?: string;
   after?: RecordId & { startedAt: Date };
 }
 
@@ -140,6 +174,8 @@ export interface IdempotencyStore {
   prune?(stop: AbortSignal): Promise<number>;
   /** The operations that have begun steps and stored no answer, and are not running. Oldest first. */
   unfinished?(page: UnfinishedPage): Promise<StoredOperation[]>;
+  /** Gives operations that have been idle, and puts off their next turn. An expired one has no next. */
+  takeDue?(query: DueQuery): Promise<RecordId[]>;
   /** Called at shutdown, after the last claim has ended. */
   close?(): Promise<void>;
 }

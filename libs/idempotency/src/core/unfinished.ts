@@ -1,7 +1,7 @@
 import type { Engine } from './engine.js';
 import { messageOf } from './exception.js';
-import { ownerOf, stepKey } from './identity.js';
-import { resultPurpose } from './steps.js';
+import { type ClientId, ownerOf } from './identity.js';
+import { entriesOf, openOperation } from './journal.js';
 import type { StoredOperation } from './store.js';
 
 export interface UnfinishedStep {
@@ -14,13 +14,17 @@ export interface UnfinishedStep {
   result?: unknown;
 }
 
-/** It is also an address for `find()` and `forget()`. */
+/** It is also an address for `settle()`, `resume()`, `find()` and `forget()`. */
 export type UnfinishedOperation = (
   { clientId: string; consumer?: never } | { consumer: string; clientId?: never }
 ) & {
   key: string;
   /** `Class.method`, or `run`. */
   route: string;
+  /** The name of the `@Resumable()` method that holds its steps. */
+  resumable?: string;
+  /** It has failed, and only goes backward. The undos that have begun follow its steps. */
+  isUndoing?: true;
   steps: UnfinishedStep[];
   startedAt: Date;
   /** When a step last began or finished. */
@@ -34,6 +38,8 @@ export type UnfinishedOperation = (
 export interface UnfinishedQuery {
   /** Leaves out operations that began or finished a step more recently. Default: 0. */
   olderThanMs?: number;
+  /** Lists this client's alone. */
+  clientId?: ClientId;
   /** Default: 100. */
   limit?: number;
   /** The last entry of the previous page. It may have been finished or forgotten since. */
@@ -44,35 +50,35 @@ export function describeOperation(
   operation: StoredOperation,
   { vault, codec }: Engine,
 ): UnfinishedOperation {
-  const { id, operationId, route, expiresAt } = operation;
+  const { id, route, call, expiresAt } = operation;
+  const entries = entriesOf(operation);
   let results: unknown[] = [];
   let unreadable: string | undefined;
   try {
-    vault.openBytes(id, 'fingerprint', operation.fingerprint);
-    results = operation.steps.map(
-      ({ result }, position) =>
-        result && codec.decode(vault.openBytes(id, resultPurpose(operationId, position), result)),
+    results = openOperation(operation, vault).entries.map(
+      ({ kind, result }) => result && kind !== 'failure' && codec.decode(result),
     );
   } catch (error) {
     unreadable = messageOf(error);
   }
-  const steps = operation.steps.map(({ result, ...step }, position) => ({
-    ...step,
-    key: stepKey(operationId, step.name),
-    ...(result && !unreadable && { result: results[position] }),
-  }));
-  const last = steps.at(-1)!;
-  const times = {
-    startedAt: steps[0].startedAt,
-    updatedAt: last.finishedAt ?? last.startedAt,
-    expiresAt,
-  };
+  const steps = operation.steps.flatMap(({ name, startedAt, finishedAt }, position) => {
+    const { kind, key } = entries[position];
+    const begun = { name, key, startedAt };
+    // A failure has no name, or that of the step which threw it.
+    if (kind === 'failure' || !finishedAt) return name ? begun : [];
+    return { ...begun, finishedAt, ...(!unreadable && { result: results[position] }) };
+  });
+  const last = operation.steps.at(-1)!;
   return {
     ...ownerOf(id.clientId),
     key: id.key,
     route,
+    ...(call && { resumable: call.name }),
+    ...(entries.some(({ kind }) => kind === 'failure') && { isUndoing: true }),
     steps,
-    ...times,
+    startedAt: steps[0].startedAt,
+    updatedAt: last.finishedAt ?? last.startedAt,
+    expiresAt,
     ...(unreadable && { unreadable }),
   };
 }

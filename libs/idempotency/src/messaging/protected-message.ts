@@ -47,7 +47,7 @@ export class ProtectedMessage {
   private async consume(next: CallHandler): Promise<unknown[]> {
     const { consumer, attempt, context } = this;
     try {
-      const { replayed, body } = await runOnce(this.engine, {
+      const { replayed, body, settled } = await runOnce(this.engine, {
         origin: { source: 'message', operation: consumer.handler.label, context },
         limits: consumer.limits,
         identify: (execution) => this.identify(execution),
@@ -55,6 +55,7 @@ export class ProtectedMessage {
       });
       if (attempt) attempt.ending = 'committed';
       if (consumer.isEvent) return NO_REPLY;
+      if (settled) return [settled.value];
       return replayed ? readStoredReplies(body.toString()) : this.replies;
     } catch (error) {
       const isPermanent = this.isPermanent(error);
@@ -110,6 +111,7 @@ export class ProtectedMessage {
 
   /** Whether every redelivery would fail in the same way. */
   private isPermanent(error: unknown): boolean {
+    if (this.execution?.hasFailedForGood) return true;
     if (error instanceof IdempotencyException) {
       if (error.code === 'idempotency_response_too_large') return true;
       // A 5xx before the claim is the store's fault, not the message's.

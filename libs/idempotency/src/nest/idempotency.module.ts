@@ -6,7 +6,7 @@ import {
   type OnModuleInit,
   type Provider,
 } from '@nestjs/common';
-import { ModulesContainer } from '@nestjs/core';
+import { DiscoveryService, ModulesContainer } from '@nestjs/core';
 import { Engine } from '../core/engine.js';
 import { PROTECTOR } from './idempotency.interceptor.js';
 import {
@@ -16,6 +16,7 @@ import {
   MODULE_OPTIONS,
 } from '../core/options.js';
 import { IdempotencyPruner } from './idempotency.pruner.js';
+import { IdempotencyResumer } from './idempotency.resumer.js';
 import { IdempotencyService } from './idempotency.service.js';
 import { classFinder } from './find-classes.js';
 import { findDataSource } from './find-data-source.js';
@@ -77,6 +78,8 @@ export class IdempotencyModule implements OnModuleInit, BeforeApplicationShutdow
         { provide: PROTECTOR, useClass: ProtectedHandlers },
         IdempotencyService,
         IdempotencyPruner,
+        IdempotencyResumer,
+        DiscoveryService,
       ],
       exports: [IdempotencyService, PROTECTOR],
     };

@@ -3,12 +3,14 @@ import { Inject, Injectable } from '@nestjs/common';
 import type { Stored } from '../core/codec/stored.js';
 import { Engine } from '../core/engine.js';
 import { messageOf, misuse } from '../core/exception.js';
-import { Execution, type StepRunner, type StepWork } from '../core/execution.js';
+import { Execution, type StepOptions, type StepRunner, type StepWork } from '../core/execution.js';
 import { fingerprintOf } from '../core/fingerprint.js';
 import { type ClientId, clientScope, consumerScope, type Key, keyText } from '../core/identity.js';
 import { logger } from '../core/log.js';
+import { Notes } from '../core/notes.js';
 import { runOnce } from '../core/run-once.js';
-import type { FoundKey, RecordId } from '../core/store.js';
+import type { RecordId, StoredRecord } from '../core/store.js';
+import { resume, settle, type Settlement } from '../core/take-over.js';
 import {
   describeOperation,
   type UnfinishedOperation,
@@ -35,10 +37,12 @@ export interface RunResult<T> {
   replayed: boolean;
 }
 
-export interface StepOptions<T> {
-  /** Runs in place of the work after an attempt that began this step and did not finish it. */
-  recover?: StepWork<T>;
-}
+/** What `find()` tells of a key. One that runs has no `route` or `steps` before its first step. */
+export type KeyStatus =
+  | { state: 'finished'; record: StoredRecord }
+  | ({ state: 'unfinished' | 'in_flight' } & Partial<UnfinishedOperation>)
+  /** `resumed`: its method has ended, and no retry has come for the answer. */
+  | { state: 'resumed' | 'unknown' };
 
 function recordId({ clientId, consumer, key }: KeyAddress): RecordId {
   const scope = consumer === undefined ? clientScope(clientId) : consumerScope(consumer);
@@ -72,7 +76,7 @@ function stepsOf(execution: Execution, work: unknown, options: object): StepRunn
     }
     if (execution.steps) return execution.steps;
     throw new Error(
-      'step() does not work on this store. Steps need Postgres, or MemoryStore in tests.',
+      'step() does not work here. It needs Postgres or MemoryStore, and cannot be in an undo or settle().',
     );
   } catch (error) {
     const refusal = misuse(messageOf(error));
@@ -122,7 +126,7 @@ export class IdempotencyService {
     const execution = Execution.current(this.engine);
     if (!execution) throw needsKey('step()');
     const steps = stepsOf(execution, work, options);
-    return (await steps.run(name, work, options.recover)) as Stored<T>;
+    return (await steps.run(name, work, options as StepOptions)) as Stored<T>;
   }
 
   /** A key to send downstream: the same on every retry, different for each client, key and name. */
@@ -146,20 +150,50 @@ export class IdempotencyService {
     return unitOfWork ? unitOfWork.outside(work) : work();
   }
 
-  async find(address: KeyAddress): Promise<FoundKey | undefined> {
+  async find(address: KeyAddress): Promise<KeyStatus | undefined> {
     const id = recordId(address);
     const found = await (await this.engine.store()).find(id);
-    if (found?.state !== 'finished') return found;
-    return { ...found, record: { ...found.record, ...this.engine.vault.open(id, found.record) } };
+    if (found?.state !== 'finished') {
+      const operation = found && 'operation' in found && found.operation;
+      return operation
+        ? { ...describeOperation(operation, this.engine), state: found.state }
+        : found && { state: found.state };
+    }
+    const { method, ...opened } = new Notes(this.engine.vault, id).openRecord(found.record);
+    return method ? { state: 'resumed' } : { ...found, record: { ...found.record, ...opened } };
   }
 
   /** The operations that have begun steps, have stored no answer and are not running. Oldest first. */
   async unfinished(query: UnfinishedQuery = {}): Promise<UnfinishedOperation[]> {
     const given = validated('IdempotencyService.unfinished()', query, UNFINISHED_RULES);
     const after = given.after && { ...recordId(given.after), startedAt: given.after.startedAt };
-    const page = { olderThanMs: 0, limit: 100, ...given, after };
+    const clientId = given.clientId === undefined ? undefined : clientScope(given.clientId);
+    const page = { olderThanMs: 0, limit: 100, ...given, clientId, after };
     const operations = (await (await this.engine.store()).unfinished?.(page)) ?? [];
     return operations.map((operation) => describeOperation(operation, this.engine));
+  }
+
+  /**
+   * Tries now to finish an operation of a `@Resumable()` method. Resolves to false if it was not
+   * unfinished, and to true if it has ended, even in a final failure. Rejects if it stays unfinished.
+   */
+  async resume(address: KeyAddress): Promise<boolean> {
+    const result = await resume(this.engine, recordId(address));
+    if (result && !result.stored) throw result.error;
+    return !!result;
+  }
+
+  /** Ends an unfinished operation: commits `work`'s writes with the answer that it gives to every retry. */
+  async settle(
+    address: KeyAddress,
+    work: (operation: UnfinishedOperation) => Settlement | Promise<Settlement>,
+  ): Promise<void> {
+    if (typeof work !== 'function')
+      throw new TypeError('settle() needs an address and a function.');
+    const result = await settle(this.engine, recordId(address), work);
+    if (!result)
+      throw new Error('settle() needs an unfinished operation. This key is finished or unknown.');
+    if (!result.stored) throw result.error;
   }
 
   /** Lets the key run again. Resolves to false if there was nothing to forget. */

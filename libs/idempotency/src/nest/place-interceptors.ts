@@ -4,7 +4,7 @@ import type { Execution } from '../core/execution.js';
 import { watched } from '../transport/handler-watch.js';
 import { IdempotencyInterceptor } from './idempotency.interceptor.js';
 import type { Handler } from '../transport/handler.js';
-import { declarerOf, metadata, NEST, WATCHED } from '../transport/metadata.js';
+import { copyMetadata, declarerOf, metadata, NEST, WATCHED } from '../transport/metadata.js';
 
 // The interceptor must be first among a handler's global, class and method interceptors. That makes
 // an app's own transaction interceptor a savepoint, and keeps replays out of all the others. It
@@ -39,12 +39,7 @@ function watch({ controller, name, method }: Handler): object {
   if (Reflect.hasMetadata(WATCHED, method)) return method;
   const isHandlerOf = ({ origin: { context } }: Execution): boolean =>
     !!context && metadata(WATCHED, context.getHandler()) === name;
-  const wrapper = watched(method as () => unknown, isHandlerOf);
-  // Nest finds the parameter types by the function's name.
-  Object.defineProperty(wrapper, 'name', { value: name });
-  for (const key of Reflect.getMetadataKeys(method)) {
-    Reflect.defineMetadata(key, Reflect.getMetadata(key, method), wrapper);
-  }
+  const wrapper = copyMetadata(method, watched(method as () => unknown, isHandlerOf), name);
   Reflect.defineMetadata(WATCHED, name, wrapper);
 
   // Replaced where it is declared: the order of a class's own methods is the order of its routes.

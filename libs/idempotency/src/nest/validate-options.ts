@@ -39,11 +39,15 @@ export const LIMIT_RULES: Rules<LimitOptions> = {
   ],
 };
 
-export const STEP_RULES = { recover: A_FUNCTION };
+export const STEP_RULES = { recover: A_FUNCTION, undo: A_FUNCTION };
 
 export const UNFINISHED_RULES: Rules<UnfinishedQuery> = {
   olderThanMs: integer(0, 36_500 * DAY_MS),
   limit: integer(1, 10_000),
+  clientId: [
+    `${A_NAME}, an integer or a list`,
+    (value) => isScopeName(value) || Array.isArray(value),
+  ],
   after: [
     'an entry of an earlier list',
     (value) => isDate((Object(value) as { startedAt?: unknown }).startedAt),
@@ -78,6 +82,10 @@ const MODULE_RULES: Rules<IdempotencyModuleOptions> = {
     'a cron expression or false',
     (value) =>
       value === false || (typeof value === 'string' && validateCronExpression(value).valid),
+  ],
+  resumeAfterMs: [
+    `an integer from 1 to ${MAX_WAIT_MS}, or false`,
+    (value) => value === false || integer(1, MAX_WAIT_MS)[1](value),
   ],
   onOutcome: A_FUNCTION,
   maxInFlight: integer(1, 1_000_000),

@@ -1,11 +1,17 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../core/async.js';
-import type { FoundKey, RecordId, StoredOperation, UnfinishedPage } from '../core/store.js';
+import type {
+  DueQuery,
+  FoundKey,
+  RecordId,
+  StoredOperation,
+  UnfinishedPage,
+} from '../core/store.js';
 import { readWhole } from './tables/key-table.js';
 import { lockIdOf } from './tables/lock-id.js';
 import { HELD_LOCKS } from './locks/lock-statements.js';
 import type { Reply } from './connection/pipeline.js';
-import { readOperations } from './tables/step-table.js';
+import { IN_INDEX_ORDER, readOperations } from './tables/step-table.js';
 import type { Tables } from './tables/tables.js';
 import type { StoreContext } from './store-context.js';
 
@@ -22,7 +28,7 @@ export class Housekeeping {
     protected readonly tables: Tables,
   ) {}
 
-  async find(id: RecordId): Promise<FoundKey | undefined> {
+  async find(id: RecordId, mayRepeat = true): Promise<FoundKey | undefined> {
     await this.store.locks.flush();
     // The locks come first: an owner commits before it unlocks.
     const [held, lookup] = await this.store.pool.sendAlone(
@@ -31,8 +37,12 @@ export class Housekeeping {
     );
     const found = readWhole(lookup);
     if (typeof found !== 'string') return { state: 'finished', record: found };
-    if (locksIn(held).has(lockIdOf(id))) return { state: 'in_flight' };
-    return found === 'unfinished' ? { state: 'unfinished' } : undefined;
+    const operation = found === 'unfinished' ? await this.readOperation(id) : undefined;
+    if (locksIn(held).has(lockIdOf(id)))
+      return { state: 'in_flight', ...(operation && { operation }) };
+    if (found !== 'unfinished') return undefined;
+    // Its steps are gone if it has ended since the look-up.
+    return operation || !mayRepeat ? { state: 'unfinished', operation } : this.find(id, false);
   }
 
   async forget(id: RecordId): Promise<boolean> {
@@ -66,12 +76,19 @@ export class Housekeeping {
     const steps = await this.tables.requireSteps();
     await locks.flush();
     const running = locksIn((await pool.sendAlone(HELD_LOCKS))[0]);
-    const [listed] = await pool.sendAlone(
+    const [, listed] = await pool.sendAlone(
+      IN_INDEX_ORDER,
       steps.list({ ...page, limit: page.limit + running.size }),
     );
     return readOperations(listed)
       .filter(({ id }) => !running.has(lockIdOf(id)))
       .slice(0, page.limit);
+  }
+
+  async takeDue(query: DueQuery): Promise<RecordId[]> {
+    const steps = await this.tables.requireSteps();
+    const [, { rows }] = await this.store.pool.sendAlone(IN_INDEX_ORDER, steps.takeDue(query));
+    return (rows as string[][]).map(([clientId, key]) => ({ clientId, key }));
   }
 
   async prune(stop: AbortSignal): Promise<number> {
@@ -88,6 +105,12 @@ export class Housekeeping {
     }
     if (steps && !stop.aborted) await pool.sendAlone(steps.deleteOrphans());
     return removed;
+  }
+
+  /** On the pool: results can be large, and would hold up every other key on the lock connection. */
+  protected async readOperation(id: RecordId): Promise<StoredOperation | undefined> {
+    const steps = await this.tables.requireSteps();
+    return readOperations((await this.store.pool.sendAlone(steps.lookUp(id)))[0])[0];
   }
 }
 

@@ -1,7 +1,12 @@
 import { LATE, within } from '../core/async.js';
 import type { UnitOfWork, Terms } from '../core/unit-of-work.js';
 import { IdempotencyException } from '../core/exception.js';
-import type { ClaimRequest, ClaimResult, IdempotencyStore } from '../core/store.js';
+import {
+  type ClaimRequest,
+  type ClaimResult,
+  type IdempotencyStore,
+  RESUMED_STATUS,
+} from '../core/store.js';
 import type { KeyLock } from './locks/claim-queue.js';
 import { refusalOf, sqlState } from './errors.js';
 import { Housekeeping } from './housekeeping.js';
@@ -17,7 +22,6 @@ import { TransactionContext } from './transaction/transaction-context.js';
 import { Pool } from './connection/pool.js';
 import { RequestClaim } from './claims/request-claim.js';
 import { RequestUnitOfWork } from './claims/request-unit-of-work.js';
-import { readOperations } from './tables/step-table.js';
 import { readServerInfo } from './connection/server-info.js';
 import { Tables } from './tables/tables.js';
 import { RequestTransaction } from './transaction/request-transaction.js';
@@ -107,23 +111,20 @@ export class PostgresStore extends Housekeeping implements IdempotencyStore {
     const { isWon, found } = await locks.claim(keyLock);
     // A record means replay whoever holds the lock, so replays never conflict with each other.
     if (typeof found !== 'string') return { state: 'finished', record: found };
-    if (found === 'large') {
+    let resumed;
+    if (found === 'large' || (found === 'resumed' && isWon)) {
       const record = readWhole(
         (await pool.sendAlone(this.tables.keys.lookUpWhole(keyLock.key!.id)))[0],
       );
-      return typeof record === 'string' ? { state: 'in_flight' } : { state: 'finished', record };
+      if (typeof record === 'string') return { state: 'in_flight' };
+      if (record.answer.status !== RESUMED_STATUS) return { state: 'finished', record };
+      resumed = record;
     }
     if (!isWon) return { state: 'in_flight' };
 
-    let begun;
-    if (found === 'unfinished') {
-      const steps = await this.tables.requireSteps();
-      const replies = await locks.send(keyLock, [steps.lookUpResumable(keyLock.key!.id)]);
-      if (!replies) return { state: 'in_flight' };
-      [begun] = readOperations(replies[0]);
-      if (!begun) return { state: 'unknown' };
-    }
-    const won = { keyLock, ttlMs, begun, isExpired: found === 'expired' };
+    const begun = found === 'unfinished' ? await this.readOperation(keyLock.key!.id) : undefined;
+    if (found === 'unfinished' && !begun) return { state: 'unknown' };
+    const won = { keyLock, ttlMs, begun, resumed, isExpired: found === 'expired' };
     return { state: 'claimed', claim: new RequestClaim(unitOfWork, this.tables, won) };
   }
 }

@@ -1,10 +1,13 @@
 import { idText } from '../core/identity.js';
+import { MAX_BACK_OFF_MS, RESUMED_STATUS } from '../core/store.js';
 import type {
   Claim,
   ClaimRequest,
   ClaimResult,
+  DueQuery,
   FoundKey,
   IdempotencyStore,
+  KeyState,
   NewRecord,
   RecordId,
   StepLog,
@@ -19,6 +22,16 @@ interface Entry {
   operation?: StoredOperation;
 }
 
+const idleSince = ({ steps }: StoredOperation): number =>
+  +(steps.at(-1)!.finishedAt ?? steps.at(-1)!.startedAt);
+
+/** A copy, as a database would give. */
+const snapshotOf = (operation: StoredOperation): StoredOperation => ({
+  ...operation,
+  isExpired: operation.expiresAt <= new Date(),
+  steps: operation.steps.map((step) => ({ ...step })),
+});
+
 const done = (): Promise<void> => Promise.resolve();
 const NO_KEY: Claim = { commit: done, commitFailure: done, release: done, abandon: done };
 
@@ -28,18 +41,21 @@ const rankOf = ({ steps, id }: StoredOperation): string => rank(steps[0].started
 /** For tests with no database. It rolls nothing back, and its keys live and die with the process. */
 export class MemoryStore implements IdempotencyStore {
   private readonly entries = new Map<string, Entry>();
+  private readonly putOffUntil = new WeakMap<StoredOperation, number>();
 
   claim({ id, ttlMs }: ClaimRequest): Promise<ClaimResult> {
     if (!id) return Promise.resolve({ state: 'claimed', claim: NO_KEY });
-    const { found, operation } = this.lookUp(id) ?? {};
-    if (found && found.state !== 'unfinished') return Promise.resolve(found);
-    if (operation && operation.expiresAt <= new Date())
-      return Promise.resolve({ state: 'unknown' });
-    return Promise.resolve({ state: 'claimed', claim: this.hold(id, ttlMs, operation) });
+    const entry = this.lookUp(id);
+    const found = entry?.found;
+    const isResumed = found?.state === 'finished' && found.record.answer.status === RESUMED_STATUS;
+    if (found && found.state !== 'unfinished' && !isResumed)
+      return Promise.resolve(found as KeyState);
+    return Promise.resolve({ state: 'claimed', claim: this.hold(id, ttlMs, entry) });
   }
 
   find(id: RecordId): Promise<FoundKey | undefined> {
-    return Promise.resolve(this.lookUp(id)?.found);
+    const { found, operation } = this.lookUp(id) ?? {};
+    return Promise.resolve(operation ? { ...found!, operation: snapshotOf(operation) } : found);
   }
 
   forget(id: RecordId): Promise<boolean> {
@@ -51,15 +67,32 @@ export class MemoryStore implements IdempotencyStore {
     return Promise.resolve(own.filter(({ id }) => this.remove(id)).length);
   }
 
-  unfinished({ olderThanMs, limit, after }: UnfinishedPage): Promise<StoredOperation[]> {
-    const isOld = ({ steps }: StoredOperation): boolean =>
-      steps.every((step) => +(step.finishedAt ?? step.startedAt) <= Date.now() - olderThanMs);
-    const operations = [...this.entries.values()]
-      .flatMap(({ found, operation }) => (found.state === 'unfinished' ? operation! : []))
-      .filter(isOld)
+  unfinished({ olderThanMs, limit, clientId, after }: UnfinishedPage): Promise<StoredOperation[]> {
+    const operations = this.idleFor(olderThanMs)
+      .filter(({ id }) => id.clientId === (clientId ?? id.clientId))
       .filter((operation) => !after || rankOf(operation) > rank(after.startedAt, after))
       .sort((a, b) => (rankOf(a) < rankOf(b) ? -1 : 1));
-    return Promise.resolve(operations.slice(0, limit));
+    return Promise.resolve(operations.slice(0, limit).map(snapshotOf));
+  }
+
+  takeDue({ names, idleMs, limit }: DueQuery): Promise<RecordId[]> {
+    const now = Date.now();
+    const turnOf = (operation: StoredOperation): number => this.putOffUntil.get(operation) ?? 0;
+    const due = this.idleFor(idleMs)
+      .filter((each) => each.call && names.includes(each.call.name) && turnOf(each) <= now - idleMs)
+      .sort((a, b) => turnOf(a) - turnOf(b))
+      .slice(0, limit);
+    for (const operation of due) {
+      const backOffMs = Math.min((now - +operation.steps[0].startedAt) / 2, MAX_BACK_OFF_MS);
+      this.putOffUntil.set(operation, +operation.expiresAt <= now ? Infinity : now + backOffMs);
+    }
+    return Promise.resolve(due.map(({ id }) => id));
+  }
+
+  private idleFor(ms: number): StoredOperation[] {
+    return [...this.entries.values()]
+      .flatMap(({ found, operation }) => (found.state === 'unfinished' ? operation! : []))
+      .filter((operation) => idleSince(operation) <= Date.now() - ms);
   }
 
   private lookUp(id: RecordId): Entry | undefined {
@@ -72,7 +105,9 @@ export class MemoryStore implements IdempotencyStore {
     return !!entry && entry.found.state !== 'in_flight' && this.entries.delete(idText(id));
   }
 
-  private hold(id: RecordId, ttlMs: number, begun?: StoredOperation): Claim {
+  private hold(id: RecordId, ttlMs: number, earlier?: Entry): Claim {
+    const begun = earlier?.operation;
+    const resumed = earlier?.found.state === 'finished' ? earlier.found.record : undefined;
     const held: Entry = {
       id,
       found: { state: 'in_flight' },
@@ -84,7 +119,8 @@ export class MemoryStore implements IdempotencyStore {
 
     const end = (found?: FoundKey): Promise<void> => {
       if (!isHeld()) return done();
-      if (held.operation && found?.state !== 'finished') {
+      if (resumed && found?.state !== 'finished') this.entries.set(idText(id), earlier!);
+      else if (held.operation && found?.state !== 'finished') {
         this.entries.set(idText(id), { ...held, found: { state: 'unfinished' } });
       } else if (found) this.entries.set(idText(id), { id, found, expiresAt: Date.now() + ttlMs });
       else this.entries.delete(idText(id));
@@ -98,13 +134,15 @@ export class MemoryStore implements IdempotencyStore {
     const whileHeld = (write: () => unknown): Promise<void> =>
       isHeld() ? Promise.resolve(void write()) : Promise.reject(new Error('The claim has ended'));
     const steps: StepLog = {
-      begun,
+      begun: begun && snapshotOf(begun),
+      resumed,
       start: (operation, position, name) =>
         whileHeld(() => {
           held.operation ??= {
             ...operation,
             id,
             expiresAt: new Date(Date.now() + ttlMs),
+            isExpired: false,
             steps: [],
           };
           held.operation.steps[position] = { name, startedAt: new Date() };
@@ -113,6 +151,15 @@ export class MemoryStore implements IdempotencyStore {
         whileHeld(() =>
           Object.assign(held.operation!.steps[position], { result, finishedAt: new Date() }),
         ),
+      turn: (step) =>
+        whileHeld(() => {
+          if (!step) return;
+          const row = (held.operation!.steps[step.position] ??= {
+            name: '',
+            startedAt: new Date(),
+          });
+          Object.assign(row, { result: step.result, finishedAt: new Date() });
+        }),
     };
     return {
       steps,

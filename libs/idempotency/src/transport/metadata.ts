@@ -17,11 +17,22 @@ export const NEST = {
 /** On a class, or on a prototype and a method's name, where no other decorator can lose it. */
 export const IDEMPOTENT = 'idempotency:options';
 
+/** On a prototype and a method's name: the name that its operations are stored under. */
+export const RESUMABLE = 'idempotency:resumable';
+
 /** On a watched method: its name. Wrappers that copy metadata carry it along. */
 export const WATCHED = 'idempotency:watched';
 
 export function metadata<T>(key: string, target: object, member?: string): T | undefined {
   return Reflect.getMetadata(key, target, member!) as T | undefined;
+}
+
+/** Lets a wrapper stand in for a method. Nest finds the parameter types by the function's name. */
+export function copyMetadata(method: object, wrapper: object, name: string): object {
+  for (const key of Reflect.getMetadataKeys(method)) {
+    Reflect.defineMetadata(key, Reflect.getMetadata(key, method), wrapper);
+  }
+  return Object.defineProperty(wrapper, 'name', { value: name });
 }
 
 /** The prototype that declares a method, which a controller may have inherited. */

@@ -1,15 +1,10 @@
 import { ignore, within } from '../../core/async.js';
 import type { Claim, NewRecord, RecordId } from '../../core/store.js';
-import type { KeyLock } from '../locks/claim-queue.js';
 import { SMALL_BYTES } from '../tables/key-table.js';
 import type { Statement } from '../connection/pipeline.js';
 import type { RequestUnitOfWork } from './request-unit-of-work.js';
 import { type Found, RequestSteps } from './request-steps.js';
 import type { Tables } from '../tables/tables.js';
-
-interface Won extends Found {
-  keyLock: KeyLock;
-}
 
 /** A key that the lock connection holds, and the transactions that run under it. */
 export class RequestClaim implements Claim {
@@ -18,14 +13,18 @@ export class RequestClaim implements Claim {
   private readonly deadline: number;
 
   constructor(
-    private readonly unitOfWork: RequestUnitOfWork,
+    private readonly first: RequestUnitOfWork,
     private readonly tables: Tables,
-    private readonly won: Won,
+    private readonly won: Found,
   ) {
     const id = won.keyLock.key?.id;
-    this.steps = id && new RequestSteps(unitOfWork.transaction, tables, id, won);
+    this.steps = id && new RequestSteps(first, tables, id, won);
     this.deadline = performance.now() + won.keyLock.timeoutMs;
-    unitOfWork.transaction.lazy.runUnder(won.keyLock);
+    first.transaction.lazy.runUnder(won.keyLock);
+  }
+
+  private get unitOfWork(): RequestUnitOfWork {
+    return this.steps?.unitOfWork ?? this.first;
   }
 
   async commit(record: NewRecord): Promise<void> {
@@ -76,11 +75,12 @@ export class RequestClaim implements Claim {
 
   private recording(id: RecordId, record: NewRecord): Statement[] {
     const { keys } = this.tables;
-    const { ttlMs, isExpired } = this.won;
+    const { ttlMs, isExpired, resumed } = this.won;
+    if (resumed) return [keys.deleteResumed(id), keys.insert(id, record, ttlMs)];
     const write = this.steps?.table
       ? keys.replaceMarker(id, record, ttlMs)
       : keys.insert(id, record, ttlMs);
-    const fence = this.steps?.fence(record.answer.status < 400) ?? [];
+    const fence = this.steps?.fence() ?? [];
     return isExpired ? [keys.deleteExpired(id), ...fence, write] : [...fence, write];
   }
 

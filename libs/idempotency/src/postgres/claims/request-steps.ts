@@ -1,6 +1,17 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import { misuse } from '../../core/exception.js';
 import { enterScope } from '../../core/scope.js';
-import type { NewRecord, Operation, RecordId, StepLog, StoredOperation } from '../../core/store.js';
+import type {
+  NewRecord,
+  Operation,
+  RecordId,
+  StepLog,
+  StoredOperation,
+  TurningStep,
+} from '../../core/store.js';
+import type { UnitOfWork } from '../../core/unit-of-work.js';
+import type { KeyLock } from '../locks/claim-queue.js';
+import type { RequestUnitOfWork } from './request-unit-of-work.js';
 import { refusalOf } from '../errors.js';
 import type { Frame } from '../transaction/frame.js';
 import { SMALL_BYTES } from '../tables/key-table.js';
@@ -16,15 +27,18 @@ const HAS_WRITTEN: Statement = ['SELECT (pg_current_xact_id_if_assigned() IS NOT
 
 /** What a claim has learned of its key. */
 export interface Found {
+  keyLock: KeyLock;
   ttlMs: number;
   /** An expired record is in the way. */
   isExpired: boolean;
   begun?: StoredOperation;
+  resumed?: NewRecord;
 }
 
 /** The commits that a request makes before its last: the start and the end of each step. */
 export class RequestSteps implements StepLog {
   readonly begun?: StoredOperation;
+  readonly resumed?: NewRecord;
   /** Set once the key may have a marker. */
   table?: StepTable;
   /** The running step's work, which can outlive a handler that has stopped waiting for it. */
@@ -33,16 +47,22 @@ export class RequestSteps implements StepLog {
   private last?: { operation: Operation; position: number; isFinished: boolean };
 
   constructor(
-    private readonly transaction: RequestTransaction,
+    /** The handler's, and after a turn that of the undos. */
+    public unitOfWork: RequestUnitOfWork,
     private readonly tables: Tables,
     private readonly id: RecordId,
     private readonly found: Found,
   ) {
+    this.resumed = found.resumed;
     const begun = (this.begun = found.begun);
     if (!begun) return;
     this.table = tables.steps;
     const position = begun.steps.length - 1;
     this.last = { operation: begun, position, isFinished: !!begun.steps[position].finishedAt };
+  }
+
+  private get transaction(): RequestTransaction {
+    return this.unitOfWork.transaction;
   }
 
   async prepare(): Promise<void> {
@@ -53,7 +73,7 @@ export class RequestSteps implements StepLog {
     await nextTurn();
     if (stack.homeOf(caller) === 'rolled back') throw rolledBack();
     if (stack.above().some(({ kind }) => kind !== 'root' && kind !== 'attempt')) {
-      throw new Error(
+      throw misuse(
         'step() cannot be called inside or beside an inner transaction, since a step commits by ' +
           'itself. Open the transaction inside the step.',
       );
@@ -62,7 +82,7 @@ export class RequestSteps implements StepLog {
     if (lazy.hasBegun && stack.above().some(({ hasWritten }) => hasWritten)) {
       const [{ rows }] = await lazy.enqueue(() => lazy.send([HAS_WRITTEN]));
       if (rows[0][0] === 'true') {
-        throw new Error(
+        throw misuse(
           'A write or a lock was made before step(), which would commit it on every attempt. ' +
             'Move it into a step of its own, or after the last step.',
         );
@@ -83,9 +103,13 @@ export class RequestSteps implements StepLog {
     if (position === 0) {
       // An older release's forget() leaves steps behind.
       statements.unshift(tables.keys.insertMarker(id, refusal), table.delete(id));
+      statements.push(...table.insertCall(id, operation));
       if (this.found.isExpired) statements.unshift(tables.keys.deleteExpired(id));
     }
-    await this.commit(statements, true);
+    await this.commit(
+      statements,
+      position > 0 || (operation.call?.note.length ?? 0) <= SMALL_BYTES,
+    );
     this.last = { operation, position, isFinished: false };
   }
 
@@ -117,16 +141,34 @@ export class RequestSteps implements StepLog {
     this.last = { operation, position, isFinished: true };
   }
 
+  async turn(
+    step: TurningStep | undefined,
+    keepsWrites: boolean,
+    next?: UnitOfWork,
+  ): Promise<void> {
+    if (!keepsWrites) this.unitOfWork.undo();
+    const statements: Statement[] = [];
+    if (step) {
+      if (this.last!.isFinished) statements.push(...this.fence());
+      statements.push(this.table!.finish(this.id, step.operation, step.position, step.result));
+    }
+    await this.unitOfWork.finish(statements, (step?.result.length ?? 0) <= SMALL_BYTES);
+    if (step) this.last = { ...step, isFinished: true };
+    this.unitOfWork = next as RequestUnitOfWork;
+    this.transaction.lazy.runUnder(this.found.keyLock);
+  }
+
   /**
-   * Goes with the answer, and fails if another owner has got further while this one's lock was
-   * lost: it makes the write that would have come next. A success has no step left to come.
+   * Goes with the answer, and fails if another owner has got further, or turned backward, while this
+   * one's lock was lost: it makes the write that would have come next.
    */
-  fence(isSuccess: boolean): Statement[] {
+  fence(): Statement[] {
     const { id, table, last } = this;
     if (!table || !last) return [];
     const { operation, position, isFinished } = last;
-    if (!isFinished) return [table.finish(id, operation, position, Buffer.alloc(0))];
-    return isSuccess ? [] : [table.start(id, operation, position + 1, '', 0)];
+    return isFinished
+      ? [table.start(id, operation, position + 1, '', 0)]
+      : [table.finish(id, operation, position, Buffer.alloc(0))];
   }
 
   private async commit(statements: Statement[], isSmall: boolean): Promise<void> {
@@ -144,6 +186,6 @@ export class RequestSteps implements StepLog {
   private caller(): Frame {
     const frame = TransactionContext.frameIn(this.transaction);
     if (frame) return frame;
-    throw new Error('step() cannot be called in outsideTransaction() or afterCommit().');
+    throw misuse('step() cannot be called in outsideTransaction() or afterCommit().');
   }
 }

@@ -257,7 +257,9 @@ export class LockManager implements LockOwner, Lender {
     const found = readLookups(lookups);
     for (const [index, { keyLock, resolve }] of claims.entries()) {
       const lookup = found.get(index) ?? 'absent';
-      const isFinished = typeof lookup !== 'string' || lookup === 'large';
+      // A late retry may claim a resumed key, but an owner that lost its lock may not go on.
+      const isOver = lookup === 'large' || (lookup === 'resumed' && !!keyLock.token);
+      const isFinished = typeof lookup !== 'string' || isOver;
       const isLocked = won.delete(keyLock);
       const isWon = !keyLock.key || (isLocked && !isFinished && !keyLock.isReleased);
       if (isLocked && isWon) {

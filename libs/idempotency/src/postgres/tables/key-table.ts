@@ -1,4 +1,10 @@
-import type { AnswerHeaders, NewRecord, RecordId, StoredRecord } from '../../core/store.js';
+import {
+  type AnswerHeaders,
+  type NewRecord,
+  type RecordId,
+  RESUMED_STATUS,
+  type StoredRecord,
+} from '../../core/store.js';
 import { lockIdOf, PRUNE_LOCK } from './lock-id.js';
 import type { Reply, Row, Statement } from '../connection/pipeline.js';
 import { prepared } from '../connection/prepared.js';
@@ -20,10 +26,10 @@ export function isMarker(row?: string): string {
 
 const IS_MARKER = isMarker();
 
-const STATE = `CASE WHEN ${EXPIRED} THEN 'expired' WHEN ${IS_MARKER} THEN 'unfinished' END`;
-const HEAD = `${STATE}, encode(fingerprint, 'hex'), status::text, headers::text`;
+const STATES = `WHEN ${EXPIRED} THEN 'expired' WHEN ${IS_MARKER} THEN 'unfinished'`;
+const HEAD = `encode(fingerprint, 'hex'), status::text, headers::text`;
 
-export type Lookup = NewRecord | 'absent' | 'expired' | 'unfinished' | 'large';
+export type Lookup = NewRecord | 'absent' | 'expired' | 'unfinished' | 'resumed' | 'large';
 
 export function epochMs(column: string): string {
   return `(extract(epoch FROM ${column}) * 1000)::text`;
@@ -37,7 +43,7 @@ export class KeyTable {
   constructor(readonly table: string) {
     // The LIMIT keeps the planner to one index probe for each key, whatever it knows of the table.
     this.lookUpSql = prepared(`
-      SELECT (n - 1)::text, ${HEAD},
+      SELECT (n - 1)::text, CASE ${STATES} WHEN status = ${RESUMED_STATUS} THEN 'resumed' END, ${HEAD},
         CASE WHEN octet_length(body) <= ${SMALL_BYTES} THEN encode(body, 'base64') END,
         ${epochMs('created_at')}
       FROM json_array_elements($1) WITH ORDINALITY AS wanted(id, n),
@@ -52,7 +58,8 @@ export class KeyTable {
 
   lookUpWhole({ clientId, key }: RecordId): Statement {
     const times = `${epochMs('created_at')}, ${epochMs('expires_at')}`;
-    const sql = `SELECT ${HEAD}, encode(body, 'base64'), ${times} FROM ${this.table} WHERE ${THIS_KEY}`;
+    const sql = `SELECT CASE ${STATES} END, ${HEAD}, encode(body, 'base64'), ${times}
+      FROM ${this.table} WHERE ${THIS_KEY}`;
     return [sql, clientId, key];
   }
 
@@ -98,6 +105,11 @@ export class KeyTable {
 
   deleteExpired({ clientId, key }: RecordId): Statement {
     return [`DELETE FROM ${this.table} WHERE ${THIS_KEY} AND ${EXPIRED}`, clientId, key];
+  }
+
+  deleteResumed({ clientId, key }: RecordId): Statement {
+    const isResumed = `status = ${RESUMED_STATUS} AND NOT ${IS_MARKER}`;
+    return [`DELETE FROM ${this.table} WHERE ${THIS_KEY} AND ${isResumed}`, clientId, key];
   }
 
   /** Leaves the marker of an operation that is running. */

@@ -10,7 +10,8 @@ export interface TableShape {
   /** Keys compare byte by byte, which is faster and survives changes in the system's collations. */
   columns: Record<string, string>;
   primaryKey: string[];
-  indexed: string[];
+  /** By the end of their names. */
+  indexes: Record<string, string>;
 }
 
 export const KEYS: TableShape = {
@@ -27,8 +28,14 @@ export const KEYS: TableShape = {
     expires_at: 'timestamptz NOT NULL',
   },
   primaryKey: ['client_id', 'key'],
-  indexed: ['expires_at'],
+  indexes: { expires_at: '(expires_at)' },
 };
+
+/** The position of the row that holds the call of a `@Resumable()` method. */
+export const CALL = -1;
+
+/** Cut to what a `Date` holds, so that a listed entry marks its own place. */
+export const BEGAN = `date_trunc('milliseconds', started_at AT TIME ZONE 'UTC')`;
 
 export const STEPS: TableShape = {
   name: 'idempotency_steps',
@@ -47,7 +54,11 @@ export const STEPS: TableShape = {
     expires_at: 'timestamptz NOT NULL',
   },
   primaryKey: ['client_id', 'key', 'position'],
-  indexed: [],
+  indexes: {
+    began: `((${BEGAN}), client_id, key) WHERE position = 0`,
+    client: `(client_id, (${BEGAN}), key) WHERE position = 0`,
+    due: `(expires_at) WHERE position = ${CALL}`,
+  },
 };
 
 export function quoted(identifier: string): string {
@@ -62,10 +73,14 @@ export function createTableSql(shape: TableShape, table: string): string[] {
   const columns = Object.entries(shape.columns).map((column) => column.join(' '));
   return [
     `CREATE TABLE IF NOT EXISTS ${table} (${columns.join(', ')}, PRIMARY KEY (${shape.primaryKey.join(', ')}))`,
-    ...shape.indexed.map(
-      (column) => `CREATE INDEX IF NOT EXISTS ${shape.name}_${column} ON ${table} (${column})`,
-    ),
+    ...createIndexesSql(shape, table),
   ];
+}
+
+export function createIndexesSql({ name, indexes }: TableShape, table: string): string[] {
+  return Object.entries(indexes).map(
+    ([suffix, columns]) => `CREATE INDEX IF NOT EXISTS ${name}_${suffix} ON ${table} ${columns}`,
+  );
 }
 
 /** For teams that run their own migrations. With the tables in place, the module runs no DDL. */
@@ -95,5 +110,20 @@ export class CreateIdempotencyKeys1798675200000 extends CreateTable {
 export class CreateIdempotencySteps1798761600000 extends CreateTable {
   constructor() {
     super(STEPS);
+  }
+}
+
+/** For a table of steps that version 0.2 created. */
+export class IndexIdempotencySteps1798848000000 {
+  readonly name = 'IndexIdempotencySteps1798848000000';
+
+  up(runner: MigrationRunner): Promise<void> {
+    return new CreateIdempotencySteps1798761600000().up(runner);
+  }
+
+  async down(runner: MigrationRunner): Promise<void> {
+    const table = tableName(STEPS, runner.connection.options);
+    for (const suffix of Object.keys(STEPS.indexes))
+      await runner.query(`DROP INDEX ${table}_${suffix}`);
   }
 }

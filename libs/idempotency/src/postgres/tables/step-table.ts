@@ -1,54 +1,100 @@
 import { idText } from '../../core/identity.js';
-import type { Operation, RecordId, StoredOperation, UnfinishedPage } from '../../core/store.js';
+import {
+  type DueQuery,
+  MAX_BACK_OFF_MS,
+  type Operation,
+  type RecordId,
+  type StoredOperation,
+  type UnfinishedPage,
+} from '../../core/store.js';
 import { epochMs, intervalOf, isMarker, THIS_KEY } from './key-table.js';
+import { BEGAN, CALL } from './migration.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
 import { prepared } from '../connection/prepared.js';
 
 const COLUMNS =
   'client_id, key, position, name, operation_id, route, fingerprint, started_at, expires_at';
 
-const STEP = `client_id, key, operation_id::text, route, encode(fingerprint, 'hex'),
-  ${epochMs('expires_at')}, name, ${epochMs('started_at')}, ${epochMs('finished_at')},
-  encode(result, 'base64')`;
+const STEP = `client_id, key, operation_id::text, route, encode(fingerprint, 'hex'), position::text,
+  ${epochMs('expires_at')}, (expires_at <= statement_timestamp())::text,
+  name, ${epochMs('started_at')}, ${epochMs('finished_at')}, encode(result, 'base64')`;
 
-/** Cut to what a `Date` holds, so that a listed entry marks its own place. */
-const BEGAN_MS = 'floor(extract(epoch FROM min(started_at) FILTER (WHERE position = 0)) * 1000)';
+const SAME_KEY = '(other.client_id, other.key) = (step.client_id, step.key)';
+
+/** A backlog appears faster than the table's statistics, and the planner would sort all of it. */
+export const IN_INDEX_ORDER: Statement = [
+  `SELECT set_config('enable_sort', 'off', true), set_config('jit', 'off', true)`,
+];
 
 /** Every statement on the steps table. Its rows count only while their key has a marker. */
 export class StepTable {
+  // These are about the row `step`. OFFSET 0 keeps each to an index probe, where a join could scan.
   private readonly hasMarker: string;
+  /** It has a marker, and has made no progress within `$1`. */
+  private readonly isIdle: string;
 
   constructor(
     private readonly table: string,
     keyTable: string,
   ) {
-    this.hasMarker = `EXISTS (SELECT FROM ${keyTable} AS marker
-      WHERE (marker.client_id, marker.key) = (step.client_id, step.key) AND ${isMarker('marker')})`;
+    this.hasMarker = `EXISTS (SELECT FROM ${keyTable} AS other
+      WHERE ${SAME_KEY} AND ${isMarker('other')} OFFSET 0)`;
+    this.isIdle = `${this.hasMarker} AND NOT EXISTS (SELECT FROM ${table} AS other WHERE ${SAME_KEY}
+      AND coalesce(finished_at, started_at) > statement_timestamp() - $1::interval OFFSET 0)`;
   }
 
-  /** Nothing, once the first step is older than `ttlMs`. */
-  lookUpResumable({ clientId, key }: RecordId): Statement {
+  lookUp({ clientId, key }: RecordId): Statement {
     return [
-      `SELECT ${STEP} FROM ${this.table} WHERE ${THIS_KEY} AND EXISTS (SELECT FROM ${this.table}
-         WHERE ${THIS_KEY} AND position = 0 AND expires_at > statement_timestamp())
-       ORDER BY position`,
+      `SELECT ${STEP} FROM ${this.table} AS step WHERE ${THIS_KEY} ORDER BY step.position`,
       clientId,
       key,
     ];
   }
 
-  list({ olderThanMs, limit, after }: UnfinishedPage): Statement {
+  list({ olderThanMs, limit, clientId, after }: UnfinishedPage): Statement {
     return [
-      `SELECT ${STEP} FROM ${this.table} JOIN (
-         SELECT client_id, key, ${BEGAN_MS} AS began FROM ${this.table} AS step
-         WHERE ${this.hasMarker} GROUP BY client_id, key
-         HAVING max(coalesce(finished_at, started_at)) <= statement_timestamp() - $1::interval
-           AND (${BEGAN_MS}, client_id, key) > ($3::bigint, $4, $5)
-         ORDER BY began, client_id, key LIMIT $2) AS oldest USING (client_id, key)
-       ORDER BY began, client_id, key, position`,
+      `SELECT ${STEP} FROM (
+         SELECT client_id AS owner, key AS own_key, ${BEGAN} AS began FROM ${this.table} AS step
+         WHERE position = 0 AND (${BEGAN}, client_id, key) > ($3::timestamp, $4, $5)
+           AND ${BEGAN} <= (statement_timestamp() - $1::interval) AT TIME ZONE 'UTC'
+           AND ${clientId === undefined ? 'true' : 'client_id = $6'} AND ${this.isIdle}
+         ORDER BY began, client_id, key LIMIT $2) AS oldest,
+         LATERAL (SELECT * FROM ${this.table} WHERE (client_id, key) = (owner, own_key) OFFSET 0) AS step
+       ORDER BY began, owner, own_key, step.position`,
       intervalOf(olderThanMs),
       String(limit),
-      ...(after ? [String(+after.startedAt), after.clientId, after.key] : ['0', '', '']),
+      ...(after
+        ? [after.startedAt.toISOString(), after.clientId, after.key]
+        : ['-infinity', '', '']),
+      ...(clientId === undefined ? [] : [clientId]),
+    ];
+  }
+
+  /** In the row of a call, `expires_at` is the time from which it counts as idle. */
+  takeDue({ names, idleMs, limit }: DueQuery): Statement {
+    return [
+      `UPDATE ${this.table} AS step SET expires_at = CASE
+         WHEN (SELECT expires_at FROM ${this.table} AS other WHERE ${SAME_KEY} AND position = 0) <= now()
+         THEN 'infinity' ELSE now() + least((now() - started_at) / 2, $4::interval) END
+       WHERE ctid = ANY(ARRAY(SELECT ctid FROM ${this.table} AS step
+         WHERE position = ${CALL} AND expires_at <= now() - $1::interval
+           AND name = ANY(ARRAY(SELECT json_array_elements_text($3))) AND ${this.isIdle}
+         ORDER BY expires_at LIMIT $2 FOR UPDATE SKIP LOCKED))
+       RETURNING client_id, key`,
+      intervalOf(idleMs),
+      String(limit),
+      JSON.stringify(names),
+      intervalOf(MAX_BACK_OFF_MS),
+    ];
+  }
+
+  /** Goes with the start of the first step. */
+  insertCall(id: RecordId, operation: Operation): Statement[] {
+    const { call } = operation;
+    if (!call) return [];
+    return [
+      this.start(id, operation, CALL, call.name, 0),
+      this.finish(id, operation, CALL, call.note),
     ];
   }
 
@@ -110,23 +156,21 @@ export function readOperations({ rows }: Reply): StoredOperation[] {
   const operations = new Map<string, StoredOperation>();
   const time = (ms: string): Date => new Date(Number(ms));
   for (const row of rows as string[][]) {
-    const [clientId, key, operationId, route, fingerprint, expiresAt, ...step] = row;
-    const [name, startedAt, finishedAt, result] = step;
+    const [clientId, key, operationId, route, fingerprint, position, expiresAt, isExpired] = row;
+    const [name, startedAt, finishedAt, base64] = row.slice(-4);
     const id = { clientId, key };
-    const operation = operations.get(idText(id)) ?? {
-      id,
-      operationId,
-      route,
-      fingerprint: Buffer.from(fingerprint, 'hex'),
-      expiresAt: time(expiresAt),
-      steps: [],
+    const operation: StoredOperation = operations.get(idText(id)) ?? {
+      ...{ id, operationId, route, fingerprint: Buffer.from(fingerprint, 'hex') },
+      ...{ expiresAt: time(expiresAt), isExpired: false, steps: [] },
     };
     operations.set(idText(id), operation);
-    operation.steps.push({
-      name,
-      startedAt: time(startedAt),
-      ...(finishedAt && { finishedAt: time(finishedAt), result: Buffer.from(result, 'base64') }),
-    });
+    const result = Buffer.from(base64 ?? '', 'base64');
+    if (position === '0') {
+      [operation.expiresAt, operation.isExpired] = [time(expiresAt), isExpired === 'true'];
+    }
+    const finished = finishedAt && { finishedAt: time(finishedAt), result };
+    if (Number(position) === CALL) operation.call = { name, note: result };
+    else operation.steps.push({ name, startedAt: time(startedAt), ...finished });
   }
   return [...operations.values()];
 }

@@ -1,9 +1,12 @@
-import { unavailable } from '../../core/exception.js';
+import { messageOf, unavailable } from '../../core/exception.js';
+import { logger } from '../../core/log.js';
 import { KeyTable } from './key-table.js';
-import { KEYS, STEPS } from './migration.js';
+import { createIndexesSql, KEYS, STEPS } from './migration.js';
 import type { Database } from '../connection/pg.js';
+import type { Statement } from '../connection/pipeline.js';
 import type { Pool } from '../connection/pool.js';
 import { StepTable } from './step-table.js';
+import { SCHEMA_LOCK } from './lock-id.js';
 import { openTable, UnsafeTableError } from './open-table.js';
 
 /** The two tables. An app that lacks the second and may not create it runs until it calls `step()`. */
@@ -17,7 +20,9 @@ export class Tables {
 
   static async open(pool: Pool, database: Database): Promise<Tables> {
     const keys = new KeyTable(await openTable(pool, database, KEYS));
-    const tables = new Tables(keys, () => openTable(pool, database, STEPS));
+    const tables = new Tables(keys, async () =>
+      withIndexes(pool, await openTable(pool, database, STEPS)),
+    );
     await tables.findSteps();
     return tables;
   }
@@ -37,4 +42,25 @@ export class Tables {
     });
     return this.steps;
   }
+}
+
+/** Version 0.2 created the table of steps without them. All works that way too, only slower. */
+async function withIndexes(pool: Pool, table: string): Promise<string> {
+  const names = Object.keys(STEPS.indexes).map((suffix) => `to_regclass($1 || '_${suffix}')`);
+  const [{ rows }] = await pool.sendAlone([`SELECT num_nulls(${names.join()})::text`, table]);
+  if (rows[0][0] === '0') return table;
+  await pool
+    .sendAlone(
+      ['SELECT pg_advisory_xact_lock($1)::text', SCHEMA_LOCK],
+      // Every step waits while this waits for the table.
+      [`SET LOCAL lock_timeout = '1s'`],
+      ...createIndexesSql(STEPS, table).map((sql): Statement => [sql]),
+    )
+    .catch((error: unknown) =>
+      logger.warn(
+        `Cannot index ${table}, so unfinished() and resuming read all of it: ${messageOf(error)}. ` +
+          'Add IndexIdempotencySteps1798848000000 to your migrations.',
+      ),
+    );
+  return table;
 }
