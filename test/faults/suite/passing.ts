@@ -151,7 +151,7 @@ export function passingFaultTests() {
     });
 
     test.each([
-      ['the record', 'idempotency_keys', '42501', ''],
+      ['the record', 'idempotency_keys', '23514', ''],
       ['the commit', 'charges', '23514', 'INITIALLY DEFERRED'],
     ])('a refusal of %s is a 500', async (_, table, code, when) => {
       await failInserts(table, code, when);

@@ -1,8 +1,9 @@
 import { ignore } from '../../core/async.js';
 import { logError } from '../../core/log.js';
 import { isDriverTimeout, type PgError, READ_ONLY, sqlState } from '../errors.js';
-import { isAtEnd, type Pipeline, type Reply, sendPipeline, type Statement } from './pipeline.js';
+import { isAtEnd, type Pipeline, type Reply, type Statement } from './pipeline.js';
 import type { PgClient, PgPool } from './pg.js';
+import { sendPreparing } from './prepared-insert.js';
 
 /** A `ROLLBACK` takes no time on a live connection; after this long it is closed instead. */
 export const ROLLBACK_TIMEOUT_MS = 5_000;
@@ -85,7 +86,7 @@ export class Connection {
     return new Promise((resolve, reject) => {
       if (this.isReturned) return reject(this.lost ?? new Error('The connection was returned'));
       this.interrupt = reject;
-      sendPipeline(this.client, pipeline).then(resolve, (error: Error) => {
+      sendPreparing(this.client, pipeline).then(resolve, (error: Error) => {
         reject(error);
         // The server may have been demoted, and a new connection may reach its successor.
         if (sqlState(error) === READ_ONLY) this.closeBecause = error;

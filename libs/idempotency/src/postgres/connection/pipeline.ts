@@ -23,6 +23,8 @@ export interface AppQuery {
 export interface Pipeline {
   internal: Statement[];
   app?: AppQuery;
+  /** The name under which the connection keeps the app's statement prepared. */
+  appName?: string;
   /** Filled as they arrive, so that after an error their number tells which statement failed. */
   replies: Reply[];
   /**
@@ -52,6 +54,8 @@ type Callback = (error: Error | null, result?: unknown) => void;
 declare class PgQuery {
   constructor(text: unknown, values: unknown, callback: Callback);
   name?: string;
+  text: string;
+  hasBeenParsed(wire: Wire): boolean;
   requiresPreparation(): boolean;
   submit(wire: Wire): Error | null;
   handleError(error: Error, wire: Wire): void;
@@ -100,22 +104,35 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
       }
     }
 
+    override hasBeenParsed(wire: Wire): boolean {
+      return !!this.pipeline.appName || super.hasBeenParsed(wire);
+    }
+
     private writeTo(wire: Wire): Error | null {
-      for (const [text, ...values] of this.pipeline.internal) {
+      const { internal, app, appName, closesOnFailedEnd } = this.pipeline;
+      for (const [text, ...values] of internal) {
         const name = this.prepared && nameOf(text);
-        if (!name) wire.parse({ text });
-        else if (!this.prepared.has(name)) {
-          wire.close({ type: 'S', name });
-          wire.parse({ name, text });
-          this.prepared.add(name);
-        }
+        this.parse(wire, name, text);
         wire.bind({ statement: name, values });
         wire.execute({});
       }
-      if (this.pipeline.app) return super.submit(wire);
-      if (this.pipeline.closesOnFailedEnd) wire.flush();
+      if (app && !appName) return super.submit(wire);
+      if (app) {
+        this.parse(wire, (this.name = appName), this.text);
+        super.submit(wire);
+        // pg would keep a record of the name, which could not be taken back.
+        this.name = '';
+      } else if (closesOnFailedEnd) wire.flush();
       else wire.sync();
       return null;
+    }
+
+    private parse(wire: Wire, name: string | undefined, text: string): void {
+      if (!name) return wire.parse({ text });
+      if (this.prepared!.has(name)) return;
+      wire.close({ type: 'S', name });
+      wire.parse({ name, text });
+      this.prepared!.add(name);
     }
 
     override handleError(error: Error, wire: Wire): void {
