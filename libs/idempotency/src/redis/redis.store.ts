@@ -70,7 +70,8 @@ export class RedisStore implements IdempotencyStore {
     if (!id) return { state: 'claimed', claim: NO_KEY };
     if (DISCONNECTED.has(this.client.status)) throw new Error('Redis is not connected');
     const deadline = performance.now() + Math.min(patienceMs, REPLY_TIMEOUT_MS);
-    await this.settings?.check(patienceMs);
+    const checking = this.settings?.check(patienceMs);
+    if (checking) await checking;
     const { leaseMs, runAgainAfterCrash } = this.options;
     const [key, owner] = [this.keyOf(id), randomUUID()];
     // However short ttlMs is, the claim must not expire under a handler that is still allowed to run.
@@ -131,12 +132,12 @@ export class RedisStore implements IdempotencyStore {
     const { leaseMs } = this.options;
     const renew = (): void => void scripts.lease(key, owner, leaseMs, claimTtlMs).catch(ignore);
     const heartbeat = setInterval(renew, leaseMs / 3).unref();
-    const end = (ending: Promise<Integer>): Promise<number> => {
+    const end = (ending: Promise<Integer>): Promise<Integer> => {
       clearInterval(heartbeat);
-      return inTime(ending).then(Number);
+      return inTime(ending);
     };
     const commit = async (record: NewRecord): Promise<void> => {
-      if ((await end(scripts.finish(key, owner, ttlMs, encodeRecord(record)))) === 1) return;
+      if (Number(await end(scripts.finish(key, owner, ttlMs, encodeRecord(record)))) === 1) return;
       throw new Error('The key has been forgotten, taken over or lost by Redis');
     };
     return {

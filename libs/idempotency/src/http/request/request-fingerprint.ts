@@ -26,17 +26,23 @@ export function hasUnreadBody(request: HttpRequest): boolean {
 /** Part of the stored format. It covers what the handler will see, so the parser's leniency counts. */
 export async function requestFingerprint(request: HttpRequest): Promise<Buffer> {
   const target = request.originalUrl ?? request.url;
-  const queryStart = target.includes('?') ? target.indexOf('?') : target.length;
-  const path = target.slice(0, queryStart).split('/').map(unescape);
-  const query = new URLSearchParams(target.slice(queryStart));
-  query.sort();
+  const queryStart = target.indexOf('?');
+  const segments = (queryStart < 0 ? target : target.slice(0, queryStart)).split('/');
+  const path = target.includes('%') ? segments.map(unescape) : segments;
+  const query = queryStart < 0 ? [] : sortedPairs(target.slice(queryStart));
   const host = hostOf(request.hostname);
 
   const uploads = uploadsOf(request);
   if (hasUnreadBody(request)) await assertEmpty(request);
   const body = visibleBody(request, uploads.length > 0);
   const files = uploads.length > 0 ? await Promise.all(uploads.map(describeFile)) : [];
-  return fingerprintOf('http', request.method, host, path, [...query], body, files);
+  return fingerprintOf('http', request.method, host, path, query, body, files);
+}
+
+function sortedPairs(query: string): string[][] {
+  const pairs = new URLSearchParams(query);
+  pairs.sort();
+  return [...pairs];
 }
 
 /** A chunked body may turn out to have no chunks. */

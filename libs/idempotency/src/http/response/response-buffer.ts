@@ -40,7 +40,7 @@ export abstract class ResponseBuffer {
   constructor(
     protected readonly raw: ServerResponse,
     private maxBytes: number,
-    protected readonly listener: BufferListener,
+    private listener: BufferListener | undefined,
   ) {
     this.intercept('write', (...args) => {
       if (this.takesWrites) this.collect(args[0], args[1]);
@@ -138,6 +138,8 @@ export abstract class ResponseBuffer {
 
   send(answer: HttpAnswer): void {
     this.state = 'sent';
+    // Express's response tends to reach V8's old space, and would take the whole job and body along.
+    [this.listener, this.chunks] = [undefined, []];
     this.revealHangUp?.();
     // Middleware's listeners are no part of the request's transaction.
     leaveScopes(() => {
@@ -175,7 +177,7 @@ export abstract class ResponseBuffer {
 
     this.size += Buffer.byteLength(chunk as string, encoding as BufferEncoding);
     if (this.size > this.maxBytes) {
-      this.listener.onBroken(tooLarge(this.maxBytes));
+      this.listener?.onBroken(tooLarge(this.maxBytes));
       return false;
     }
     // A copy: the route may reuse its buffer as soon as the write has returned.
@@ -193,7 +195,7 @@ export abstract class ResponseBuffer {
     }
     this.state = 'answered';
     const body = this.chunks.length === 1 ? this.chunks[0] : Buffer.concat(this.chunks);
-    this.listener.onAnswer({ status, headers, body });
+    this.listener?.onAnswer({ status, headers, body });
   }
 
   protected break(cause: unknown): void {
@@ -202,7 +204,7 @@ export abstract class ResponseBuffer {
     // A stream that watches the socket itself stops at a hang-up, through no fault of the route.
     const hasGone = this.revealHangUp ?? this.raw.socket?.destroyed;
     const code = hasGone ? 'idempotency_unavailable' : 'idempotency_transaction_failed';
-    this.listener.onBroken(new IdempotencyException(code, reason, cause));
+    this.listener?.onBroken(new IdempotencyException(code, reason, cause));
   }
 
   /**
@@ -235,8 +237,10 @@ export abstract class ResponseBuffer {
   private intercept(name: Held, whileHeld: Method): Method {
     const methods = this.raw as unknown as Record<Held, Method>;
     const real = methods[name];
-    methods[name] = (...args) =>
+    // Assigned straight to a property, V8 would put the function, and so the request, in old space.
+    const wrapper: Method = (...args) =>
       this.state === 'sent' ? real.apply(this.raw, args) : whileHeld(...args);
+    methods[name] = wrapper;
     return real;
   }
 }

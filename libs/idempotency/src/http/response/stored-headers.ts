@@ -25,16 +25,14 @@ export function routeHeaders(
   sent: OutgoingHttpHeaders,
   before: OutgoingHttpHeaders,
 ): AnswerHeaders {
-  const hopByHop = String(sent.connection ?? '')
-    .toLowerCase()
-    .split(/\s*,\s*/);
+  const hopByHop = sent.connection?.toString().toLowerCase().split(/\s*,\s*/);
   const stored: AnswerHeaders = {};
   for (const [name, value] of Object.entries(sent)) {
     if (value === undefined) continue;
     // Fastify would find out only as it sends, which is after the commit.
     validateHeaderName(name);
     validateHeaderValue(name, String(value));
-    if (NEVER_STORED.has(name) || hopByHop.includes(name)) continue;
+    if (NEVER_STORED.has(name) || hopByHop?.includes(name)) continue;
     if (name in before && String(before[name]) === String(value)) continue;
     stored[name] = Array.isArray(value) ? value : String(value);
   }
