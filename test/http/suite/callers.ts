@@ -117,6 +117,11 @@ export function callerTests(base) {
       expect(await second('default', first, then)).toBe(expected);
     });
 
+    test('a number of any length is compared', async () => {
+      const of = (last) => ({ body: `[1${'0'.repeat(90_000)}${last}]` });
+      expect(await second('default', of(1), of(2))).toBe(422);
+    });
+
     // Records outlive a release. If one of these has to change, the old form must still match.
     test('the hashes are stored as they are pinned here', async () => {
       const plain = (path, body) =>

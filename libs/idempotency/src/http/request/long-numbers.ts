@@ -1,7 +1,7 @@
 import type { HttpRequest } from './request.js';
 
 /** Only a number of 16 characters, or with an exponent of 3 digits, can be more than a double holds. */
-const LONG = /-?\d(?:[\d.e+-]{15,}|[\d.]*e[+-]?\d{3,})/.source;
+const LONG = /-?\d(?:[\d.e+-]{15}|[\d.]*e[+-]?\d{3})[\d.e+-]*/.source;
 const MAY_HOLD_ONE = new RegExp(`(?:^|[:,[])\\s*${LONG}`, 'i');
 const TOKENS = new RegExp(`\\\\.|"|${LONG}`, 'gi');
 
