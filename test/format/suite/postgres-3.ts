@@ -41,9 +41,20 @@ export function format3Tests(kind) {
       const insert = `INSERT INTO ${table} SELECT * FROM json_populate_recordset(NULL::${table}, $1)`;
       await sql(insert, [JSON.stringify(rows)]);
     }
-    current = await startCurrent({ database, options });
+    current = await startCurrent({ database, options: { ...options, vary: ['x-tenant'] } });
   });
   afterAll(() => Promise.all([released?.stop(), current?.stop()]));
+
+  test("a tenant's request from the release still matches, and the release never runs ours again", async () => {
+    const [finished, begun, ours] = [newKey(), newKey(), newKey()];
+    const send = (app, key, more) => steps(app, key, 'plain', { 'x-tenant': 'a', ...more });
+    const { text } = await send(released, finished);
+    expect(await send(current, finished)).toMatchObject({ replayed: true, text });
+    await send(released, begun, { 'x-fail': '1' });
+    expect((await send(current, begun)).status).toBe(201);
+    await send(current, ours);
+    expect((await send(released, ours)).status).toBe(422);
+  });
 
   test('results of format 2 open as the JSON that they are, and the call keeps its key', async () => {
     const key = hash('sha256', `["step","${tables.idempotency_steps[0].operation_id}","charge"]`);
