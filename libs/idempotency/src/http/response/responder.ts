@@ -23,18 +23,20 @@ import { drainStreamedResult } from './streamed-answer.js';
  * 3. Once the store has decided, `sendHeld` or `replay` lets an answer leave.
  */
 export class Responder {
+  // Written by this class alone.
+  /** Whether Nest has been given a result, or the request has failed. */
+  chain: Circumstances['chain'] = 'running';
+  error: unknown;
+  /** An answer has left that Nest did not send. */
+  hasLeft = false;
+
   private readonly buffer: ResponseBuffer;
   /** What middleware and guards set for this request alone. */
   private readonly ambientHeaders: OutgoingHttpHeaders;
-
   /** What Nest gets from the interceptor. */
   private readonly result = deferred<unknown>();
-  private state: Circumstances['chain'] = 'running';
-  private failure: unknown;
   private hasRaised = false;
-
   private held?: { answer: HttpAnswer; isForeign: boolean };
-  private hasBypassedNest = false;
   private bypassed?: Deferred<void>;
 
   constructor(
@@ -59,15 +61,6 @@ export class Responder {
     return this.result.promise;
   }
 
-  /** Whether Nest has been given a result, or the request has failed. */
-  get chain(): Circumstances['chain'] {
-    return this.state;
-  }
-
-  get error(): unknown {
-    return this.failure;
-  }
-
   get isCollecting(): boolean {
     return this.buffer.isCollecting;
   }
@@ -76,37 +69,32 @@ export class Responder {
     return this.held !== undefined;
   }
 
-  /** An answer has left that Nest did not send. */
-  get hasLeft(): boolean {
-    return this.hasBypassedNest;
-  }
-
   /** Collects a result that is a stream, or returns nothing for any other. */
   drain(result: unknown): Promise<void> | undefined {
-    if (this.route.answersItself || this.state === 'threw' || !this.isCollecting) return undefined;
+    if (this.route.answersItself || this.chain === 'threw' || !this.isCollecting) return undefined;
     return drainStreamedResult(this.buffer, result);
   }
 
   resolve(result: unknown): void {
-    if (this.state !== 'running') return;
-    this.state = 'returned';
+    if (this.chain !== 'running') return;
+    this.chain = 'returned';
     this.result.resolve(result);
   }
 
   /** For an answer that Nest did not write: given a result any earlier, it would write a second. */
   resolveAfterSending(): void {
-    if (this.hasBypassedNest) this.resolve(undefined);
+    if (this.hasLeft) this.resolve(undefined);
     else void (this.bypassed ??= deferred()).promise.then(() => this.resolve(undefined));
   }
 
   /** Drops whatever the route has answered, and lets the app's filters answer the error. */
   fail(error: unknown): void {
-    const { buffer, state } = this;
-    [this.state, this.failure, this.held] = ['threw', error, undefined];
+    const { buffer, chain } = this;
+    [this.chain, this.error, this.held] = ['threw', error, undefined];
     if (error instanceof IdempotencyException) buffer.restart(this.headersFor(error));
     else buffer.discardBody();
 
-    if (state === 'running') {
+    if (chain === 'running') {
       this.result.reject(error);
     } else if (!this.hasRaised) {
       this.hasRaised = true;
@@ -120,9 +108,9 @@ export class Responder {
 
   /** The answer as the client would get it. After a refusal, only a filter may change it. */
   finalForm(answer: HttpAnswer, isHandlers: boolean): HttpAnswer {
-    const { failure } = this;
-    if (!(failure instanceof IdempotencyException)) return answer;
-    const problem = problemOf(failure, this.headersFor(failure));
+    const { error } = this;
+    if (!(error instanceof IdempotencyException)) return answer;
+    const problem = problemOf(error, this.headersFor(error));
     // The handler answered after we refused the request: send the refusal instead.
     return isHandlers ? problem : asFiltered(answer, problem);
   }
@@ -135,22 +123,22 @@ export class Responder {
   }
 
   sendHeld(): void {
-    if (this.hasBypassedNest) return;
+    if (this.hasLeft) return;
     const { answer, isForeign } = this.held!;
-    const isRefusal = this.failure instanceof IdempotencyException;
-    if (this.state === 'running' || isForeign || isRefusal) this.bypassNest(answer);
+    const isRefusal = this.error instanceof IdempotencyException;
+    if (this.chain === 'running' || isForeign || isRefusal) this.bypassNest(answer);
     else this.buffer.send(answer);
   }
 
   replay({ status, headers, body }: Answer): void {
-    if (this.hasBypassedNest) return;
+    if (this.hasLeft) return;
     const all = { ...this.ambientHeaders, ...headers, [REPLAYED_HEADER]: 'true' };
     this.bypassNest({ status, headers: all, body });
   }
 
   /** Sends an answer where Nest or the route has yet to send one, and silences theirs. */
   private bypassNest(answer: HttpAnswer): void {
-    this.hasBypassedNest = true;
+    this.hasLeft = true;
     this.buffer.send(answer);
     this.buffer.mute();
     this.bypassed?.resolve();

@@ -25,7 +25,10 @@ export function routeHeaders(
   sent: OutgoingHttpHeaders,
   before: OutgoingHttpHeaders,
 ): AnswerHeaders {
-  const hopByHop = sent.connection?.toString().toLowerCase().split(/\s*,\s*/);
+  const hopByHop = sent.connection
+    ?.toString()
+    .toLowerCase()
+    .split(/\s*,\s*/);
   const stored: AnswerHeaders = {};
   for (const [name, value] of Object.entries(sent)) {
     if (value === undefined) continue;
