@@ -1,74 +1,19 @@
-import { randomUUID } from 'node:crypto';
 import { UnauthorizedException, UseGuards } from '@nestjs/common';
-import { KafkaContext, KafkaRetriableException, ServerKafka } from '@nestjs/microservices';
-import { Partitioners } from 'kafkajs';
+import { KafkaContext, KafkaRetriableException } from '@nestjs/microservices';
 import { logs } from '../support/app.js';
 import {
-  closeConsumers,
-  consumer,
   failNextCommit,
   failsOn13,
   failsOnce,
-  startConsumers,
   unreliableDatabase,
 } from '../support/scripted.consumer.js';
 import { gate, until } from '../support/waiting.js';
 import { databaseOfAnother, FILTERS, STORE_FAULTS } from './faults.js';
-import { startKafkaCluster } from './servers.js';
-
-// The tests run side by side, because the cluster takes three seconds to form each group.
-
-const producing = { createPartitioner: Partitioners.DefaultPartitioner };
-const polling = { maxWaitTimeInMs: 50, heartbeatInterval: 200, sessionTimeout: 4000 };
-let cluster, producer, admin;
-
-beforeAll(async () => {
-  cluster = await startKafkaCluster();
-  [producer, admin] = [cluster.kafka.producer(producing), cluster.kafka.admin()];
-  await Promise.all([producer.connect(), admin.connect()]);
-});
-afterAll(async () => {
-  await closeConsumers();
-  await Promise.all([producer?.disconnect(), admin?.disconnect()]);
-  await cluster?.stop();
-});
-
-function newTopic() {
-  const topic = `charge-${randomUUID()}`;
-
-  /** Starts a consumer for each of `configs`, in a group named after the test's topic. */
-  async function consume(configs, { run, ...config } = {}) {
-    const consumers = configs.map((one) => consumer({ pattern: topic, ...one }));
-    const strategy = new ServerKafka({
-      client: cluster.client,
-      consumer: { groupId: topic, ...polling },
-      producer: producing,
-      subscribe: { fromBeginning: true },
-      postfixId: '',
-      run,
-    });
-    const t = await startConsumers({ strategy }, consumers, config);
-    return { ...t, strategy, runs: () => consumers.map(({ runs }) => runs) };
-  }
-
-  function send(id, { data = { amount: 1 }, headers, key } = {}) {
-    headers = { ...(id && { 'idempotency-key': id }), ...headers };
-    const messages = [{ partition: 3, key, value: data && JSON.stringify(data), headers }];
-    return producer.send({ topic, messages });
-  }
-
-  /** How many messages the group has moved past, as the cluster has it. */
-  async function offset() {
-    const [{ partitions }] = await admin.fetchOffsets({ groupId: topic, topics: [topic] });
-    return Math.max(0, Number(partitions.find(({ partition }) => partition === 3).offset));
-  }
-  const movedPast = (count) => until(async () => (await offset()) === count);
-  return { topic, consume, send, offset, movedPast };
-}
+import { cluster, newTopic, polling, sideBySide } from './kafka-topic.js';
 
 const byHand = { run: { autoCommit: false } };
 
-test.concurrent('m1, m1, m2 take effect once each, keyed on the header', async () => {
+sideBySide('m1, m1, m2 take effect once each, keyed on the header', async () => {
   const { consume, send, movedPast } = newTopic();
   const t = await consume([{ handler: (it) => it.context instanceof KafkaContext && it.save() }]);
   for (const id of ['m1', 'm1', 'm2']) await send(id);
@@ -76,31 +21,24 @@ test.concurrent('m1, m1, m2 take effect once each, keyed on the header', async (
   expect([t.types(), await t.charges()]).toEqual([['executed', 'replayed', 'executed'], 2]);
 });
 
-test.concurrent(
-  'ids that differ in any byte are different keys, however they are read',
-  async () => {
-    const { consume, send, movedPast } = newTopic();
-    const message = (context) => context.switchToRpc().getContext().getMessage();
-    const keys = {
-      Header: undefined,
-      RecordKey: (context) => message(context).key,
-      List: (context) => ['tenant', message(context).headers['idempotency-key']],
-    };
-    const t = await consume(
-      Object.entries(keys).map(([name, key]) => ({ name, options: { key } })),
-    );
-    const bytes = ['6dfe', '6dff', '6defbfbd', '00fe', '00ff', '6d00', '6d'];
-    const ids = bytes.map((hex) => Buffer.from(hex, 'hex'));
-    for (const id of [...ids, ...ids]) await send(id, { key: id });
-    await movedPast(14);
-    expect([t.runs(), t.deadLetters]).toEqual([[7, 7, 7], []]);
-    expect(
-      await t.idempotency.find({ consumer: 'Header.handle', key: 'bytes:6dfe' }),
-    ).toBeDefined();
-  },
-);
+sideBySide('ids that differ in any byte are different keys, however they are read', async () => {
+  const { consume, send, movedPast } = newTopic();
+  const message = (context) => context.switchToRpc().getContext().getMessage();
+  const keys = {
+    Header: undefined,
+    RecordKey: (context) => message(context).key,
+    List: (context) => ['tenant', message(context).headers['idempotency-key']],
+  };
+  const t = await consume(Object.entries(keys).map(([name, key]) => ({ name, options: { key } })));
+  const bytes = ['6dfe', '6dff', '6defbfbd', '00fe', '00ff', '6d00', '6d'];
+  const ids = bytes.map((hex) => Buffer.from(hex, 'hex'));
+  for (const id of [...ids, ...ids]) await send(id, { key: id });
+  await movedPast(14);
+  expect([t.runs(), t.deadLetters]).toEqual([[7, 7, 7], []]);
+  expect(await t.idempotency.find({ consumer: 'Header.handle', key: 'bytes:6dfe' })).toBeDefined();
+});
 
-test.concurrent(
+sideBySide(
   'a key function makes one key of several parts, and is refused if it has lost bytes',
   async () => {
     const { consume, send, movedPast } = newTopic();
@@ -120,20 +58,17 @@ test.concurrent(
   },
 );
 
-test.concurrent(
-  'a failure is rolled back and tried afresh, even if a filter swallows it',
-  async () => {
-    const { consume, send, movedPast } = newTopic();
-    const handler = (tools) => (tools.data.amount++, failsOnce(tools));
-    const t = await consume([{ handler, decorators: [FILTERS.swallows] }]);
-    for (const id of ['m1', 'm1']) await send(id);
-    await movedPast(2);
-    expect(t.types()).toEqual(['failed', 'executed', 'replayed']);
-    expect(await t.sql('SELECT amount FROM charges')).toEqual([{ amount: 2 }]);
-  },
-);
+sideBySide('a failure is rolled back and tried afresh, even if a filter swallows it', async () => {
+  const { consume, send, movedPast } = newTopic();
+  const handler = (tools) => (tools.data.amount++, failsOnce(tools));
+  const t = await consume([{ handler, decorators: [FILTERS.swallows] }]);
+  for (const id of ['m1', 'm1']) await send(id);
+  await movedPast(2);
+  expect(t.types()).toEqual(['failed', 'executed', 'replayed']);
+  expect(await t.sql('SELECT amount FROM charges')).toEqual([{ amount: 2 }]);
+});
 
-test.concurrent(
+sideBySide(
   'an offset committed by hand waits for every commit; a duplicate moves it too',
   async () => {
     const { topic, consume, send, offset, movedPast } = newTopic();
@@ -154,7 +89,7 @@ test.concurrent(
   },
 );
 
-test.concurrent.each([
+sideBySide.each([
   ['@EventPattern()', () => ({})],
   ['@MessagePattern()', () => ({ replies: true })],
   ['a regular expression', (topic) => ({ pattern: new RegExp(`^${topic}`) })],
@@ -186,7 +121,7 @@ test.concurrent.each([
   expect(logs.join('\n')).toContain('"key":"m1","position":"partition 3, offset 2"');
 });
 
-test.concurrent.each(['swallows', 'wraps', 'throws'])(
+sideBySide.each(['swallows', 'wraps', 'throws'])(
   'behind a filter that %s, a guard refuses by a 401 and breaks by another error',
   async (filter) => {
     const { consume, send, movedPast } = newTopic();
@@ -199,7 +134,7 @@ test.concurrent.each(['swallows', 'wraps', 'throws'])(
   },
 );
 
-test.concurrent('a retry leaves out an undecorated handler that has succeeded', async () => {
+sideBySide('a retry leaves out an undecorated handler that has succeeded', async () => {
   const { consume, send, movedPast } = newTopic();
   const t = await consume([{ handler: failsOnce }, { name: 'Mail', options: null, handler() {} }]);
   await send('m1');
@@ -207,23 +142,20 @@ test.concurrent('a retry leaves out an undecorated handler that has succeeded', 
   expect(t.runs()).toEqual([2, 1]);
 });
 
-test.concurrent.each(STORE_FAULTS.slice(0, 2))(
-  'a message waits while %s',
-  async (_, fault, mend) => {
-    const { consume, send, movedPast } = newTopic();
-    const t = await consume([{ options: { maxAttempts: 1 } }], {
-      database: await databaseOfAnother(),
-    });
-    await t.sql(fault);
-    await send('m1');
-    await until(() => t.outcomes.length > 1 || t.deadLetters.length > 0);
-    await t.sql(mend);
-    await movedPast(1);
-    expect([t.deadLetters, await t.charges()]).toEqual([[], 1]);
-  },
-);
+sideBySide.each(STORE_FAULTS.slice(0, 2))('a message waits while %s', async (_, fault, mend) => {
+  const { consume, send, movedPast } = newTopic();
+  const t = await consume([{ options: { maxAttempts: 1 } }], {
+    database: await databaseOfAnother(),
+  });
+  await t.sql(fault);
+  await send('m1');
+  await until(() => t.outcomes.length > 1 || t.deadLetters.length > 0);
+  await t.sql(mend);
+  await movedPast(1);
+  expect([t.deadLetters, await t.charges()]).toEqual([[], 1]);
+});
 
-test.concurrent('a poison message stays while the hook fails', async () => {
+sideBySide('a poison message stays while the hook fails', async () => {
   const { consume, send, offset, movedPast } = newTopic();
   const offsets = [];
   const onDeadLetter = async () => {
@@ -235,7 +167,7 @@ test.concurrent('a poison message stays while the hook fails', async () => {
   expect(offsets).toEqual([0, 0]);
 });
 
-test.concurrent('without a hook, the server does not start', async () => {
+sideBySide('without a hook, the server does not start', async () => {
   const { consume } = newTopic();
   await expect(consume([{}], { options: { onDeadLetter: undefined } })).rejects.toThrow(
     /cannot protect Billing.handle: Kafka .* Set "onDeadLetter"/,
@@ -260,7 +192,7 @@ describe('while Postgres is away', () => {
     expect([charges, t.deadLetters]).toEqual([[{ amount: 1 }, { amount: 2 }], []]);
   }
 
-  test.concurrent(
+  sideBySide(
     'for longer than the session, the consumer keeps its partition and its attempts',
     async () => {
       const kafka = newTopic();
@@ -272,7 +204,7 @@ describe('while Postgres is away', () => {
     },
   );
 
-  test.concurrent('a waiting message does not hold up a rebalance', async () => {
+  sideBySide('a waiting message does not hold up a rebalance', async () => {
     const kafka = newTopic();
     const t = await startWaiting(kafka);
     const second = kafka.consume([{}], { database: { ...t.database, url: t.database.directUrl } });
@@ -282,7 +214,7 @@ describe('while Postgres is away', () => {
     await expectBothInOrder(kafka, t);
   });
 
-  test.concurrent.each([
+  sideBySide.each([
     ['the app', (t) => t.close()],
     ['the server first', (t) => t.strategy.close()],
   ])('closing %s ends the wait, and leaves the offset', async (_, close) => {
@@ -295,7 +227,7 @@ describe('while Postgres is away', () => {
   });
 });
 
-test.concurrent(
+sideBySide(
   'a request is told of a failure unless it is retriable, and a duplicate gets the stored reply',
   async () => {
     const { topic, consume, send } = newTopic();
