@@ -12,11 +12,12 @@ const LAYERS = {
   postgres: ['core'],
   redis: ['core'],
   transport: ['core'],
-  typeorm: ['core', 'postgres'],
+  typeorm: ['core', 'postgres/session.ts'],
+  pg: ['core', 'postgres/session.ts'],
   http: ['core', 'transport'],
   messaging: ['core', 'transport'],
   graphql: ['core', 'transport', 'http'],
-  nest: ['core', 'postgres', 'redis', 'transport', 'typeorm', 'http', 'messaging', 'graphql'],
+  nest: ['core', 'postgres', 'redis', 'transport', 'typeorm', 'pg', 'http', 'messaging', 'graphql'],
 };
 
 const zones = Object.entries(LAYERS).map(([layer, below]) => ({
@@ -25,6 +26,20 @@ const zones = Object.entries(LAYERS).map(([layer, below]) => ({
   except: [layer, ...below],
   message: `${layer}/ may import ${below.join(', ') || 'no other folder'}.`,
 }));
+
+/** The parts of `postgres/`. Each may import those before it, so none imports the nets. */
+const POSTGRES = ['connection', 'tables', 'locks', 'transaction', 'claims', 'safety-nets'];
+
+for (const [index, part] of POSTGRES.entries()) {
+  const allowed = [...POSTGRES.slice(0, index + 1), 'errors.ts'];
+  if (index > POSTGRES.indexOf('locks')) allowed.push('store-context.ts');
+  zones.push({
+    target: `${LIBRARY}/postgres/${part}`,
+    from: `${LIBRARY}/postgres`,
+    except: allowed,
+    message: `Of postgres/, ${part}/ may import ${allowed.join(', ')}.`,
+  });
+}
 
 const OWN_NAME = {
   regex: '^nestjs-idempotency-keys(/|$)',
@@ -65,7 +80,7 @@ export default defineConfig(
     },
   },
   {
-    files: [`${LIBRARY}/{client,core,postgres,redis,transport}/**/*.ts`],
+    files: [`${LIBRARY}/{client,core,pg,postgres,redis,transport}/**/*.ts`],
     rules: { 'no-restricted-imports': ['error', { patterns: [OWN_NAME, TYPEORM] }] },
   },
 );

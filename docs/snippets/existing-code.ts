@@ -1,11 +1,11 @@
 import { AsyncResource } from 'node:async_hooks';
-import { ConflictException, ForbiddenException, NotFoundException } from '@nestjs/common';
+import { ConflictException, ForbiddenException } from '@nestjs/common';
+import type { CommandBus, EventBus } from '@nestjs/cqrs';
 import type { IdempotencyService } from 'nestjs-idempotency-keys';
 import type { DataSource, Repository } from 'typeorm';
 
 interface Order {
   id: number;
-  ownerId: string;
   amount: number;
 }
 
@@ -15,7 +15,6 @@ declare const orders: Repository<Order>;
 declare const attempts: Repository<{ orderId: number }>;
 declare const wallets: Repository<{ id: string; balance: number }>;
 declare const queue: { add(name: string, data: object): Promise<void> };
-declare const processor: { charge(order: Order, key: string): Promise<string> };
 declare const mutex: { runExclusive<T>(task: () => Promise<T>): Promise<T> };
 declare const limit: <T>(task: () => Promise<T>) => Promise<T>;
 
@@ -29,25 +28,29 @@ export async function saveAndShip(dto: Order): Promise<void> {
   idempotency.afterCommit(() => queue.add('ship', { orderId: order.id }));
 }
 
-export async function saveAndCharge(dto: Order): Promise<void> {
-  const order = await idempotency.step('order', () => orders.save(dto));
-  await idempotency.step('charge', ({ key }) => processor.charge(order, key));
+export class PlaceOrder {
+  constructor(readonly amount: number) {}
 }
 
-export async function stamp(id: number): Promise<void> {
-  await dataSource.query('UPDATE orders SET paid_at = clock_timestamp() WHERE id = $1', [id]);
+export class OrderPlaced {
+  constructor(readonly orderId: number) {}
+}
+
+export async function placeOrder(
+  amount: number,
+  idempotency: IdempotencyService,
+  commandBus: CommandBus,
+  eventBus: EventBus,
+): Promise<void> {
+  const order = await commandBus.execute<PlaceOrder, Order>(new PlaceOrder(amount));
+  idempotency.afterCommit(() => eventBus.publish(new OrderPlaced(order.id)));
 }
 
 export async function debit(id: string, amount: number): Promise<void> {
-  await dataSource.transaction(async (manager) => {
-    const locked = manager.withRepository(wallets);
-    const wallet = await locked.findOneOrFail({
-      where: { id },
-      lock: { mode: 'pessimistic_write' },
-    });
-    if (wallet.balance < amount) throw new ConflictException();
-    await locked.decrement({ id }, 'balance', amount);
-  });
+  await idempotency.lock(`wallet ${id}`);
+  const wallet = await wallets.findOneByOrFail({ id });
+  if (wallet.balance < amount) throw new ConflictException();
+  await wallets.decrement({ id }, 'balance', amount);
 }
 
 export async function debitInTurn(id: string, amount: number): Promise<void> {
@@ -56,12 +59,6 @@ export async function debitInTurn(id: string, amount: number): Promise<void> {
 
 export async function saveInTurn(dto: Order): Promise<void> {
   await limit(AsyncResource.bind(() => orders.save(dto)));
-}
-
-export async function mayDelete(id: number, userId: string): Promise<boolean> {
-  const order = await orders.findOne({ where: { id }, withDeleted: true });
-  if (!order) throw new NotFoundException();
-  return order.ownerId === userId;
 }
 
 export async function chooseTenant(schema: string): Promise<void> {

@@ -39,19 +39,19 @@ export function interceptorTests() {
       });
     });
 
-    test("and the first attempt's straggler does not write into the second", async () => {
+    test("and the first attempt's late work does not write into the second", async () => {
       operator = retry(1);
-      let resume, straggler;
+      let resume, lateWork;
       const resumed = new Promise((resolve) => (resume = resolve));
       const { status, charges } = await decorated(async ({ charges, run }) => {
         await charges.save({ amount: run });
         if (run === 1) {
-          straggler = resumed.then(() => charges.save({ reference: 'straggler' })).catch(() => {});
+          lateWork = resumed.then(() => charges.save({ reference: 'lateWork' })).catch(() => {});
           await fail();
         }
         resume();
         await until(() => charges.count());
-        await Promise.race([straggler, charges.query('SELECT pg_sleep(0.05)')]);
+        await Promise.race([lateWork, charges.query('SELECT pg_sleep(0.05)')]);
       });
       expect([status, charges]).toEqual([201, ['2']]);
     });
@@ -113,6 +113,9 @@ export function interceptorTests() {
       ["a timer's read does not end the process", 'timer-read', []],
       ["a timer's save() writes nothing, and does not end it", 'timer-save', []],
       ['nor does a transaction() that is under way', 'under-way', []],
+      ['nor does a stream into concatMap(save)', 'stream', []],
+      ['nor does a statement that is running', 'slow-read', []],
+      ['nor does a run() that nobody awaits', 'nested-run', []],
     ])('%s', async (_, idiom, kept) => {
       const request = { key: newKey(), body: { idiom } };
       const done = Promise.race([once(child, 'message'), once(child, 'exit')]);

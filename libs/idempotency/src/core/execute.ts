@@ -83,6 +83,7 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
       return report(execution, { type, stored: false, answer: record.answer });
     }
     timedClaim = found;
+    execution.claim = timedClaim.claim;
     const log = timedClaim.claim.steps;
     const hasSteps = log && id && origin.source !== 'settle';
     const steps = hasSteps

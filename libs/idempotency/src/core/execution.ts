@@ -7,7 +7,7 @@ import { derivedKey } from './identity.js';
 import type { Limits } from './limits.js';
 import type { Origin } from './outcome.js';
 import { DETACHED, enterScope, nearestScope } from './scope.js';
-import type { RecordId } from './store.js';
+import type { Claim, RecordId } from './store.js';
 
 /** The part of `Steps` that running code reaches through its execution. */
 export interface StepRunner {
@@ -41,6 +41,7 @@ export class Execution {
   phase: 'claiming' | 'running' | 'committing' | 'committed' | 'failed' = 'claiming';
   id?: RecordId;
   unitOfWork?: UnitOfWork;
+  claim?: Claim;
   steps?: StepRunner;
   waitedMs = 0;
   /** Its failure is stored, so no retry can succeed. */
@@ -136,6 +137,13 @@ export class Execution {
     (this.derivedNames ??= new Set()).add(name);
     this.takeKey('deriveKey');
     return derivedKey(this.id, name);
+  }
+
+  lock(name: string): Promise<void> {
+    // A nested run() commits with its request.
+    if (this.outer?.phase === 'running') return this.outer.lock(name);
+    if (this.claim?.lock) return this.claim.lock(name);
+    throw this.refuse(misuse('lock() does not work here. It needs Postgres or MemoryStore.'));
   }
 
   /** Makes the attempt fail with `error` and store nothing, even if the handler catches it. */

@@ -1,13 +1,6 @@
-import type { UnitOfWork, Terms } from './unit-of-work.js';
+import type { Terms, UnitOfWork } from './unit-of-work.js';
 
-export const ISOLATION_LEVELS = [
-  'READ UNCOMMITTED',
-  'READ COMMITTED',
-  'REPEATABLE READ',
-  'SERIALIZABLE',
-] as const;
-
-export type IsolationLevel = (typeof ISOLATION_LEVELS)[number];
+export { ISOLATION_LEVELS, type IsolationLevel } from './unit-of-work.js';
 
 /** Each part is well-formed text of any content except NUL. */
 export interface RecordId {
@@ -153,6 +146,8 @@ export interface Claim {
   abandon(): Promise<void>;
   /** Set if the claim has ended but its key stays locked for running work. Resolves when it is free. */
   readonly lingering?: Promise<void>;
+  /** Waits for a lock that lasts until the next commit. Absent where the store has none. */
+  lock?(name: string): Promise<void>;
   /** Absent where the store keeps no steps. */
   readonly steps?: StepLog;
 }

@@ -1,4 +1,11 @@
-import type { IsolationLevel } from './store.js';
+export const ISOLATION_LEVELS = [
+  'READ UNCOMMITTED',
+  'READ COMMITTED',
+  'REPEATABLE READ',
+  'SERIALIZABLE',
+] as const;
+
+export type IsolationLevel = (typeof ISOLATION_LEVELS)[number];
 
 /** A setting of the database, such as a tenant's `search_path`. */
 export type Setting = [name: string, value: string];

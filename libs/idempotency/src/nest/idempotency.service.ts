@@ -137,6 +137,15 @@ export class IdempotencyService {
     throw needsKey('deriveKey()');
   }
 
+  /** Waits for a lock that keeps out every instance's requests until this one's next commit. */
+  async lock(name: string): Promise<void> {
+    if (typeof name !== 'string' || !name) throw new TypeError('lock() needs a name.');
+    const execution = Execution.current(this.engine);
+    if (!execution)
+      throw new Error('lock() needs a transaction: call it under @Idempotent() or run().');
+    return execution.lock(name);
+  }
+
   /** Runs `callback` once the commit has succeeded, or now if there is none to wait for. */
   afterCommit(callback: () => unknown): void {
     const execution = Execution.current(this.engine);

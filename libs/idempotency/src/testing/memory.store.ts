@@ -14,6 +14,7 @@ import type {
   StoredOperation,
   UnfinishedPage,
 } from '../core/store.js';
+import { MemoryLocks } from './memory-locks.js';
 
 interface Entry {
   id: RecordId;
@@ -33,7 +34,6 @@ const snapshotOf = (operation: StoredOperation): StoredOperation => ({
 });
 
 const done = (): Promise<void> => Promise.resolve();
-const NO_KEY: Claim = { commit: done, commitFailure: done, release: done, abandon: done };
 
 const rank = (startedAt: Date, id: RecordId): string => startedAt.toISOString() + idText(id);
 const rankOf = ({ steps, id }: StoredOperation): string => rank(steps[0].startedAt, id);
@@ -41,10 +41,11 @@ const rankOf = ({ steps, id }: StoredOperation): string => rank(steps[0].started
 /** For tests with no database. It rolls nothing back, and its keys live and die with the process. */
 export class MemoryStore implements IdempotencyStore {
   private readonly entries = new Map<string, Entry>();
+  private readonly locks = new MemoryLocks();
   private readonly putOffUntil = new WeakMap<StoredOperation, number>();
 
   claim({ id, ttlMs }: ClaimRequest): Promise<ClaimResult> {
-    if (!id) return Promise.resolve({ state: 'claimed', claim: NO_KEY });
+    if (!id) return Promise.resolve({ state: 'claimed', claim: this.withoutKey() });
     const entry = this.lookUp(id);
     const found = entry?.found;
     const isResumed = found?.state === 'finished' && found.record.answer.status === RESUMED_STATUS;
@@ -105,6 +106,12 @@ export class MemoryStore implements IdempotencyStore {
     return !!entry && entry.found.state !== 'in_flight' && this.entries.delete(idText(id));
   }
 
+  private withoutKey(): Claim {
+    const end = (): Promise<void> => Promise.resolve(this.locks.freeAll(end));
+    const lock = (name: string): Promise<void> => this.locks.take(name, end);
+    return { lock, commit: end, commitFailure: end, release: end, abandon: end };
+  }
+
   private hold(id: RecordId, ttlMs: number, earlier?: Entry): Claim {
     const begun = earlier?.operation;
     const resumed = earlier?.found.state === 'finished' ? earlier.found.record : undefined;
@@ -118,6 +125,7 @@ export class MemoryStore implements IdempotencyStore {
     const isHeld = (): boolean => this.entries.get(idText(id)) === held;
 
     const end = (found?: FoundKey): Promise<void> => {
+      this.locks.freeAll(held);
       if (!isHeld()) return done();
       if (resumed && found?.state !== 'finished') this.entries.set(idText(id), earlier!);
       else if (held.operation && found?.state !== 'finished') {
@@ -148,9 +156,10 @@ export class MemoryStore implements IdempotencyStore {
           held.operation.steps[position] = { name, startedAt: new Date() };
         }),
       finish: (_, position, result) =>
-        whileHeld(() =>
-          Object.assign(held.operation!.steps[position], { result, finishedAt: new Date() }),
-        ),
+        whileHeld(() => {
+          Object.assign(held.operation!.steps[position], { result, finishedAt: new Date() });
+          this.locks.freeAll(held);
+        }),
       turn: (step) =>
         whileHeld(() => {
           if (!step) return;
@@ -163,6 +172,7 @@ export class MemoryStore implements IdempotencyStore {
     };
     return {
       steps,
+      lock: (name) => (isHeld() ? this.locks.take(name, held) : done()),
       commit,
       commitFailure: commit,
       release: () => end(),

@@ -9,6 +9,7 @@ import { runOutside } from '../transaction/outside.js';
 import type { Reply, Statement } from '../connection/pipeline.js';
 import { TransactionContext } from '../transaction/transaction-context.js';
 import { rolledBack } from '../transaction/commit-state.js';
+import { takeNamedLock } from './named-lock.js';
 import { inContext } from '../transaction/late-work.js';
 import type { RequestTransaction } from '../transaction/request-transaction.js';
 
@@ -135,7 +136,8 @@ export class NestedRun implements UnitOfWork {
       }
     };
     const rollBack = (): Promise<void> => this.rollBack();
-    return { commit, commitFailure: rollBack, release: rollBack, abandon: rollBack };
+    const lock = (name: string): Promise<void> => takeNamedLock(this.transaction.store, name);
+    return { lock, commit, commitFailure: rollBack, release: rollBack, abandon: rollBack };
   }
 
   private async rollBack(): Promise<void> {

@@ -2,6 +2,7 @@ import { ignore, within } from '../../core/async.js';
 import type { Claim, NewRecord, RecordId } from '../../core/store.js';
 import { SMALL_BYTES } from '../tables/key-table.js';
 import type { Statement } from '../connection/pipeline.js';
+import { takeNamedLock } from './named-lock.js';
 import type { RequestUnitOfWork } from './request-unit-of-work.js';
 import { type Found, RequestSteps } from './request-steps.js';
 import type { Tables } from '../tables/tables.js';
@@ -25,6 +26,10 @@ export class RequestClaim implements Claim {
 
   private get unitOfWork(): RequestUnitOfWork {
     return this.steps?.unitOfWork ?? this.first;
+  }
+
+  lock(name: string): Promise<void> {
+    return takeNamedLock(this.first.transaction.store, name);
   }
 
   async commit(record: NewRecord): Promise<void> {

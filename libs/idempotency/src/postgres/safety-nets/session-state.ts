@@ -164,10 +164,11 @@ export class SessionState implements SessionHooks {
   }
 
   /** The role is last, as it may not be allowed to make the others. */
-  settings(): Setting[] {
+  settings(caller?: Frame): Setting[] {
+    const around = caller?.downTo() ?? [];
     const settings = new Map<string, string>();
     for (const { name, value, frame } of this.lasting) {
-      if (!stillHolds(frame)) continue;
+      if (!stillHolds(frame, around)) continue;
       if (!name) {
         throw new Error(
           'This request made a setting whose name is computed in SQL, so step() and ' +
@@ -232,10 +233,12 @@ export class SessionState implements SessionHooks {
 }
 
 /**
- * A step's settings end with it, since a retry skips the step. Those of the root outlast its
- * rollback, after which interceptors may still write for their tenant.
+ * A step's settings end with it, since a retry skips the step. Those of the frames `around` the
+ * caller outlast their rollback, after which interceptors and late work still need their tenant.
  */
-function stillHolds({ parent, state, kind }: Frame): boolean {
-  if (!parent) return true;
-  return (state === 'open' || (state === 'released' && kind !== 'step')) && stillHolds(parent);
+function stillHolds(frame: Frame, around: Frame[]): boolean {
+  const { parent, state, kind } = frame;
+  if (!parent || around.includes(frame)) return true;
+  const isKept = state === 'open' || (state === 'released' && kind !== 'step');
+  return isKept && stillHolds(parent, around);
 }

@@ -56,8 +56,8 @@ export interface TransactionHooks {
 }
 
 export interface SessionHooks {
-  /** The settings that each of the request's transactions must begin with. */
-  settings(): Setting[];
+  /** What each of the request's transactions must begin with, for the code of `caller`. */
+  settings(caller?: Frame): Setting[];
   /** Whether the inner transaction has state that must end with it. */
   has(frame: Frame): boolean;
   /** Ends that state. Like `COMMIT`, it throws if a deferred constraint is violated. */

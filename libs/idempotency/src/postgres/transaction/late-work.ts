@@ -1,9 +1,10 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { logger } from '../../core/log.js';
+import type { Frame } from './frame.js';
 import type { RequestTransaction } from './request-transaction.js';
 import { TransactionContext } from './transaction-context.js';
 
-const lateContexts = new WeakMap<RequestTransaction, TransactionContext>();
+const lateContexts = new WeakMap<Frame, TransactionContext>();
 
 /**
  * Runs `action` where the code of `context` belongs, and resolves to nothing if that is the pool.
@@ -16,12 +17,11 @@ export async function inContext<T>(
 ): Promise<T | undefined> {
   const result = context.isLate ? undefined : await action(context);
   if (result !== undefined || !context.isLate) return result;
-  const { transaction } = context;
-  return inContext(lateContexts.get(transaction) ?? beginLate(transaction), action);
+  return inContext(lateContexts.get(context.frame) ?? beginLate(context), action);
 }
 
-function beginLate(failed: RequestTransaction): TransactionContext {
-  const late = failed.fork('late', failed.terms.isolationLevel);
+function beginLate({ transaction, frame: failed }: TransactionContext): TransactionContext {
+  const late = transaction.fork('late', failed);
   const context = new TransactionContext(late, late.stack.root);
   const end = (): void => {
     if (late.stack.isOver) return;

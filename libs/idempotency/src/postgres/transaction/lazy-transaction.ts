@@ -4,23 +4,20 @@ import type { Setting } from '../../core/unit-of-work.js';
 import { type Connection, ROLLBACK_TIMEOUT_MS } from '../connection/connection.js';
 import type { AppQuery, Pipeline, Reply, Statement } from '../connection/pipeline.js';
 import { prepared } from '../connection/prepared.js';
-import { tighten } from '../connection/settings.js';
 import { FENCE, sqlState, STATEMENT_IS_GONE } from '../errors.js';
 import type { KeyLock } from '../locks/claim-queue.js';
 import { CHECK_DEFERRED, SERVER_TIMEOUT_MARGIN_MS } from '../locks/lock-statements.js';
 import type { StoreContext } from '../store-context.js';
 import { type CommitState, rolledBack } from './commit-state.js';
+import type { Frame } from './frame.js';
 import type { TransactionHooks } from './hooks.js';
-import { SerialQueue } from './serial-queue.js';
-import { OUTSIDE_LOCK_TIMEOUT_MS, type TransactionTerms } from './terms.js';
+import { SerialQueue } from '../../core/serial-queue.js';
+import { beginOn, settingStatements, type TransactionTerms } from './terms.js';
 
 /** How long a rollback waits for a statement that is running, before it goes on without it. */
 const ROLLBACK_GRACE_MS = 250;
 
 const READ_ONLY: Statement = [prepared("SELECT set_config('transaction_read_only', 'on', true)")];
-const LIMIT_LOCK_WAITS: Statement = [
-  `SELECT ${tighten('lock_timeout', `${OUTSIDE_LOCK_TIMEOUT_MS}`)}`,
-];
 
 /** The transaction has gone on without this statement, which is left to end on its old connection. */
 export class Abandoned extends Error {
@@ -78,8 +75,8 @@ export class LazyTransaction extends SerialQueue {
     this.deadline = performance.now() + keyLock.timeoutMs;
   }
 
-  settings(): readonly Setting[] {
-    const own = this.hooks.session?.settings();
+  settings(caller?: Frame): readonly Setting[] {
+    const own = this.hooks.session?.settings(caller);
     return own ? [...this.terms.settings, ...own] : this.terms.settings;
   }
 
@@ -208,8 +205,8 @@ export class LazyTransaction extends SerialQueue {
     if (!this.connection) await this.connect();
     const { lock, prepended, isOpen: wasOpen } = this;
     const connection = this.connection!;
-    const settings = wasOpen ? [] : this.settingStatements();
-    const internal = wasOpen ? [] : [this.begin(connection)];
+    const settings = wasOpen ? [] : settingStatements(this.terms, this.settings());
+    const internal = wasOpen ? [] : [beginOn(connection, this.terms)];
     // On the very connection that holds the key's lock, it needs no proof.
     const needsProof = lock?.key && !lock.isCovered && lock.token !== connection.lentUnder;
     const proven = needsProof ? lock.token : undefined;
@@ -268,23 +265,9 @@ export class LazyTransaction extends SerialQueue {
     );
   }
 
-  private begin(connection: Connection): Statement {
-    const verb = connection.hasBegun ? 'SET TRANSACTION' : 'BEGIN';
-    connection.hasBegun = connection.isLoan;
-    return [`${verb} ISOLATION LEVEL ${this.terms.isolationLevel}`];
-  }
-
   private secure(token = ''): Statement {
     const timeoutMs = String(this.terms.timeoutMs + SERVER_TIMEOUT_MARGIN_MS);
     return [this.store.serverInfo.secureSql, timeoutMs, token && this.lock!.key!.lock, token];
-  }
-
-  private settingStatements(): Statement[] {
-    const all = this.settings().map((pair): Statement => [
-      'SELECT set_config($1, $2, true)',
-      ...pair,
-    ]);
-    return this.terms.purpose === 'outside' ? [...all, LIMIT_LOCK_WAITS] : all;
   }
 
   /** A connection that holds a setting or a lock stays with the request, and is closed at its end. */

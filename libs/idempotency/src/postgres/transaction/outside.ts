@@ -18,7 +18,7 @@ export async function runOutside<T>(store: StoreContext, work: () => T | Promise
   if (request.lazy.hasBegun && store.pool.size < 2) {
     throw new Error('outsideTransaction() needs a poolSize of at least 2.');
   }
-  const outside = request.fork('outside', store.serverInfo.isolationLevel);
+  const outside = request.fork('outside', context.frame);
   const { root } = outside.stack;
   const timer = setTimeout(() => void outside.end('rolled back'), outside.terms.timeoutMs);
   try {

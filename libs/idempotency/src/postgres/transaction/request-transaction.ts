@@ -39,11 +39,12 @@ export class RequestTransaction {
     this.statements = new StatementRunner(this.lazy, this.state, this.hooks);
   }
 
-  /** Another transaction of the same request, with its settings, on a connection of its own. */
-  fork(purpose: 'outside' | 'late', isolationLevel: IsolationLevel): RequestTransaction {
+  /** Another transaction of the same request, with the caller's settings, on its own connection. */
+  fork(purpose: 'outside' | 'late', caller: Frame): RequestTransaction {
     const { lazy, terms } = this;
     const isSecond = lazy.isConnected || lazy.isBusy || terms.isSecond;
-    const own = { ...terms, purpose, isolationLevel, isSecond, settings: lazy.settings() };
+    const { isolationLevel } = purpose === 'late' ? terms : this.store.serverInfo;
+    const own = { ...terms, purpose, isolationLevel, isSecond, settings: lazy.settings(caller) };
     return new RequestTransaction(this.store, own, this.createHooks, this);
   }
 
