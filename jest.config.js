@@ -15,9 +15,9 @@ const THROUGH_PGBOUNCER = [
   '**/*.pgbouncer.spec.ts',
   '{load,steps}/*.spec.ts',
   'existing/{context,local-state,queries}.spec.ts',
-  'faults/faults.spec.ts',
+  'faults/{deployments,faults}.spec.ts',
   'format/format.spec.ts',
-  'postgres/{outcomes,store,transactions}.spec.ts',
+  'postgres/{outcomes,pipeline,store,transactions}.spec.ts',
 ];
 
 const { TEST_LONG, TEST_PGBOUNCER } = process.env;

@@ -121,7 +121,8 @@ describe("the app's own INSERT", () => {
   const asTenant = (schema, value) =>
     post(async (dataSource) => {
       await dataSource.query(`SET LOCAL search_path = ${schema}, public`);
-      return insertOn(dataSource, value);
+      // A step's transaction begins with the INSERT, and has the request's settings.
+      return t.idempotency.step('insert', () => insertOn(dataSource, value));
     });
 
   test("goes to each tenant's table, whatever its types", async () => {

@@ -18,6 +18,7 @@ export type {
 export {
   CreateIdempotencyKeys1798675200000,
   CreateIdempotencySteps1798761600000,
+  idempotencyTablesSql,
   IndexIdempotencySteps1798848000000,
 } from './postgres/tables/migration.js';
 export { webhook } from './http/webhook.js';

@@ -1,6 +1,6 @@
 import { Module } from '@nestjs/common';
 import { Cron, ScheduleModule, SchedulerRegistry } from '@nestjs/schedule';
-import { CreateIdempotencyKeys1798675200000 } from 'nestjs-idempotency-keys';
+import { CreateIdempotencyKeys1798675200000, idempotencyTablesSql } from 'nestjs-idempotency-keys';
 import { DataSource } from 'typeorm';
 import { PRUNE_LOCK } from '../../../libs/idempotency/src/postgres/tables/lock-id.js';
 import { queryOnce } from '../../../libs/local-postgres/src/index.js';
@@ -112,6 +112,32 @@ export function storedDataTests() {
       await admin.undoLastMigration();
       await admin.destroy();
       await expect(t.records()).rejects.toThrow('does not exist');
+    });
+
+    test('from the exported SQL is the one that the module creates, with lz4 where there is any', async () => {
+      const [own, database, schema] = [await oneApp(), await createDatabase(), `it's "$$"`];
+      const script = idempotencyTablesSql({ schema });
+      await queryOnce(database.directUrl, `CREATE SCHEMA "it's ""$$"""; ${script}${script}`);
+      const shapeIn = (url) =>
+        queryOnce(
+          url,
+          `SELECT relname, attname, atttypid, attnotnull, to_jsonb(a)->>'attcompression' AS method
+          FROM pg_class c JOIN pg_attribute a ON attrelid = c.oid WHERE relname LIKE 'idempotency%' ORDER BY 1, 2`,
+        );
+      const shape = await shapeIn(database.directUrl);
+      expect(shape).toEqual(await shapeIn(own.database.directUrl));
+      const hasLz4 = await own.count(
+        `pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)`,
+      );
+      expect(shape.find(({ attname }) => attname === 'body').method === 'l').toBe(hasLz4 === 1);
+
+      const t = await oneApp({ database, typeorm: { schema, entities: [Charge] } });
+      t.script.handler = () => 'x'.repeat(100_000);
+      const [first, retry] = [
+        await t.post('/run', { key: 'k' }),
+        await t.post('/run', { key: 'k' }),
+      ];
+      expect([retry.replayed, retry.text]).toEqual([true, first.text]);
     });
 
     test('of the same name and another shape stops start-up', async () => {

@@ -74,7 +74,23 @@ export function createTableSql(shape: TableShape, table: string): string[] {
   return [
     `CREATE TABLE IF NOT EXISTS ${table} (${columns.join(', ')}, PRIMARY KEY (${shape.primaryKey.join(', ')}))`,
     ...createIndexesSql(shape, table),
+    ...(shape === KEYS ? [compressSql(table)] : []),
   ];
+}
+
+/** lz4 stores a large answer three times as fast as the default. Not every server has it. */
+function compressSql(table: string): string {
+  const literal = (text: string): string => `'${text.replaceAll("'", "''")}'`;
+  const alter = literal(`ALTER TABLE ${table} ALTER body SET COMPRESSION lz4`);
+  return `DO ${literal(`BEGIN EXECUTE ${alter}; EXCEPTION WHEN syntax_error OR feature_not_supported THEN NULL; END`)}`;
+}
+
+/** The script that creates both tables, for any migration tool. It may be run again. */
+export function idempotencyTablesSql(options: { schema?: string } = {}): string {
+  const statements = [KEYS, STEPS].flatMap((shape) =>
+    createTableSql(shape, tableName(shape, options)),
+  );
+  return statements.map((sql) => `${sql};\n`).join('');
 }
 
 export function createIndexesSql({ name, indexes }: TableShape, table: string): string[] {
