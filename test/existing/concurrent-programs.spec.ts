@@ -10,12 +10,12 @@ import { IS_LONG } from '../support/long-form.js';
 import { sleep } from '../support/waiting.js';
 import { FOR_UPDATE, useBothWays } from './both-ways.js';
 import { Account } from './shop.entities.js';
-import { countOf } from './traffic.js';
+import { countOf, makeStallsLast } from './traffic.js';
 
 const numRuns = Number(process.env.TEST_PROGRAMS ?? (IS_LONG ? 300 : 30));
 const seed = Number(process.env.TEST_SEED ?? 1);
 
-// A stall shows as a 503 for which no decline accounts.
+makeStallsLast();
 const { t } = useBothWays({ route: { timeoutMs: 20_000 } });
 
 /** Takes 40 from an account that has it, and leaves a row that says so. */
@@ -96,7 +96,8 @@ test.each(['/plain', '/run'])(
       const rows = await t.sql('SELECT reference, amount FROM charges');
 
       for (const [at, { idioms, isDeclined }] of requests.entries()) {
-        const { status } = answers[at];
+        const { status, text } = answers[at];
+        expect(text).not.toContain('idempotency_timeout');
         expect([isDeclined ? 402 : 201, 503]).toContain(status);
         const own = rows.filter(({ reference }) => reference.startsWith(`${at} `));
         if (status !== 201 && path === '/run') expect(own).toEqual([]);

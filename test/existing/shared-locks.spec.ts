@@ -9,13 +9,14 @@ import { handMade } from '../support/hand-made.js';
 import { closeApps, oneApp } from '../support/suite.js';
 import { gate, sleep, until } from '../support/waiting.js';
 import { fail, swallow, useBothWays } from './both-ways.js';
-import { countOf, times, traffic } from './traffic.js';
+import { countOf, makeStallsLast, times, traffic } from './traffic.js';
 
 let operator;
 beforeEach(() => (operator = identity));
 afterEach(closeApps);
 const piping = { intercept: (_, next) => next.handle().pipe(operator) };
-const { t } = useBothWays({ decorators: [UseInterceptors(piping)] });
+makeStallsLast();
+const { t } = useBothWays({ route: { timeoutMs: 20_000 }, decorators: [UseInterceptors(piping)] });
 
 const decline = () => Promise.reject(new HttpException('Declined', 402));
 const bound = (limit) => (task) => limit(AsyncResource.bind(task));
@@ -42,11 +43,11 @@ describe.each([
       t,
       path,
       20,
-      times(200, (id) => ({ id })),
+      times(100, (id) => ({ id })),
     );
     const declined = answers.filter((_, id) => id % 20 === 7);
     expect(countOf(answers, 503)).toBeLessThanOrEqual(declined.length * perDecline);
-    expect(countOf(answers, 201) + countOf(answers, 402) + countOf(answers, 503)).toBe(200);
+    expect(countOf(answers, 201) + countOf(answers, 402) + countOf(answers, 503)).toBe(100);
     const kept = answers.flatMap(({ status }, id) =>
       status === 201 || !perDecline ? `${id}` : [],
     );

@@ -11,10 +11,15 @@ const BLOCKS_ANOTHER: Statement = [
      WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))::text`,
 ];
 
+/** How near a transaction is to its commit. */
+type Stage = 'running' | 'handler ended' | 'committing';
+
 /** A transaction as other requests see it, and its waits for theirs. */
 export class Participant {
   /** The request's own transaction, which may be this one. */
   readonly request: Participant;
+  private current: Stage = 'running';
+  private reachedAt = 0;
   private tables: Tables = [];
   private ending?: Deferred<void>;
   /** Kept by `request`, for all its transactions. */
@@ -30,6 +35,20 @@ export class Participant {
   /** The tables in which it has uncommitted writes. */
   get written(): Tables {
     return this.tables;
+  }
+
+  get stage(): Stage {
+    return this.current;
+  }
+
+  /** When it reached that stage. */
+  get since(): number {
+    return this.reachedAt;
+  }
+
+  advance(stage: Stage): void {
+    this.current = stage;
+    if (stage !== 'running') this.reachedAt = performance.now();
   }
 
   noteWrite(tables: Tables): void {
@@ -59,7 +78,7 @@ export class Participant {
     timeoutMs: number,
     ask: Ask,
   ): Promise<boolean> {
-    if (other.request.waitsFor(this.request)) return true;
+    if (other.waitsFor((request) => request === this.request)) return true;
     const awaited = (this.request.awaited ??= []);
     const deadline = performance.now() + timeoutMs;
     awaited.push(other.request);
@@ -75,7 +94,8 @@ export class Participant {
     }
   }
 
-  private waitsFor(request: Participant): boolean {
-    return !!this.awaited?.some((other) => other === request || other.waitsFor(request));
+  /** Whether its request is waiting, directly or not, for one that matches. */
+  waitsFor(matches: (request: Participant) => boolean): boolean {
+    return !!this.request.awaited?.some((other) => matches(other) || other.waitsFor(matches));
   }
 }

@@ -3,7 +3,7 @@ import type { Frame } from '../transaction/frame.js';
 import type { AppStatement, TransactionHooks, Wait } from '../transaction/hooks.js';
 import type { RequestTransaction } from '../transaction/request-transaction.js';
 import { type Ask, readVocabulary } from './catalog.js';
-import { CommitBarrier, type Progress } from './commit-barrier.js';
+import { CommitBarrier } from './commit-barrier.js';
 import { HandOver, LatestAnswer } from './hand-over.js';
 import { Participant } from './participant.js';
 import { RepeatedReads } from './repeated-reads.js';
@@ -36,7 +36,6 @@ class NetHooks implements TransactionHooks {
   session?: SessionState;
   private readonly participant: Participant;
   private readonly handOver: HandOver;
-  private readonly progress: Progress = { stage: 'running', since: 0 };
   private hasHandlerEnded = false;
   private repeatedReads?: RepeatedReads;
 
@@ -83,7 +82,7 @@ class NetHooks implements TransactionHooks {
     const tables = statement.kind === kind ? writes : 'any';
     if (tables.length > 0) {
       this.participant.noteWrite(tables);
-      this.nets.barrier.add(this.participant, this.progress);
+      this.nets.barrier.writers.add(this.participant);
     }
     const run = effects ? () => this.sessionState().around(statement, analysis, top, send) : send;
     if (passed.length === 0 && !this.repeatedReads && statement.own?.level?.kind !== 'manual')
@@ -103,37 +102,37 @@ class NetHooks implements TransactionHooks {
 
   onHandlerStart(): void {
     this.hasHandlerEnded = false;
-    this.advance('running');
+    this.participant.advance('running');
   }
 
   onHandlerEnd(): Wait {
     this.hasHandlerEnded = true;
-    this.advance('handler ended');
+    this.participant.advance('handler ended');
     return this.settle();
   }
 
   beforeCommit(): Wait {
-    this.advance('committing');
+    this.participant.advance('committing');
     return this.transaction.parent ? undefined : this.settle();
   }
 
   onTransactionEnd(): void {
-    this.nets.barrier.remove(this.participant);
+    this.nets.barrier.writers.delete(this.participant);
     this.participant.noteEnd();
-    this.advance(this.hasHandlerEnded ? 'handler ended' : 'running');
+    this.participant.advance(this.hasHandlerEnded ? 'handler ended' : 'running');
   }
 
   private get isLate(): boolean {
     return this.transaction.terms.purpose === 'late';
   }
 
-  private waitForOthers({ reads, text }: Analysis, top: Frame): Wait {
+  private waitForOthers(analysis: Analysis, top: Frame): Wait {
+    const { reads, text } = analysis;
     if (reads.length === 0 || this.isLate) return undefined;
     const { lazy, terms } = this.transaction;
     const hasSnapshot = lazy.hasBegun && !terms.isolationLevel.startsWith('READ');
     if (hasSnapshot) return undefined;
-    const atBarrier = (): Wait =>
-      this.nets.barrier.wait(this.participant, this.progress, reads, this.ask);
+    const atBarrier = (): Wait => this.nets.barrier.wait(this.participant, analysis, this.ask);
     const woken = text.hasSelect ? this.handOver.beforeRead(reads, top, this.ask) : undefined;
     return woken ? woken.then(atBarrier) : atBarrier();
   }
@@ -143,11 +142,6 @@ class NetHooks implements TransactionHooks {
     if (stack.isOver) return undefined;
     this.handOver.noteAction(true);
     return this.handOver.settle((statements) => lazy.enqueue(() => this.ask(statements)));
-  }
-
-  private advance(stage: Progress['stage']): void {
-    this.progress.stage = stage;
-    this.progress.since = performance.now();
   }
 
   private sessionState(): SessionState {
