@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import { BadRequestException, UseGuards, UsePipes } from '@nestjs/common';
+import { BadRequestException, HttpException, UseGuards, UsePipes } from '@nestjs/common';
 import { logs } from '../../support/app.js';
 import { consumer } from '../../support/scripted.consumer.js';
 import { until } from '../../support/waiting.js';
@@ -81,6 +81,18 @@ export function deadLetterTests(queue) {
     await queue.consume([consumer({ options: { key } })]);
     await queue.publish('m1');
     expect(await queue.answered(2)).toEqual(['requeue m1', 'ack m1']);
+  });
+
+  test('an operation that was undone is a dead letter at once, and so is its duplicate', async () => {
+    let undos = 0;
+    const handler = async ({ idempotency, save }) => {
+      await idempotency.step('order', save, { undo: () => void undos++ });
+      throw new HttpException('Declined', 402);
+    };
+    const t = await queue.consume([consumer({ handler })]);
+    for (const id of ['m1', 'm1']) await queue.publish(id);
+    expect(await queue.answered(2)).toEqual(['drop m1', 'drop m1']);
+    expect([undos, t.deadLetters.length]).toEqual([1, 2]);
   });
 
   test('a message stays in the queue until the hook has taken it', async () => {
