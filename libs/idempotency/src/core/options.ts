@@ -57,10 +57,19 @@ export interface DataSourceLike {
   readonly options: { readonly type: string };
 }
 
+/** `pg.Pool`, spelled out for the same reason. */
+export interface PoolLike {
+  readonly totalCount: number;
+}
+
 export interface IdempotencyModuleOptions extends SharedOptions {
   /** A name given to `TypeOrmModule.forRoot()`, or the data source itself. */
   dataSource?: string | DataSourceLike;
-  /** Default: Postgres, through `dataSource`. */
+  /** The app's `pg.Pool`, in place of `dataSource`. */
+  pool?: PoolLike;
+  /** The Prisma, Drizzle and Kysely clients that use `pool`. */
+  clients?: readonly object[];
+  /** Default: Postgres, through `dataSource` or `pool`. */
   store?: IdempotencyStore;
   /** How many keys may run at once on this instance; more get 503. Default: 1 000. */
   maxInFlight?: number;

@@ -30,6 +30,6 @@ function byName(modules: ModulesContainer, name: string): unknown {
   }
   throw new Error(
     `IdempotencyModule: there is no TypeORM data source named "${name}". ` +
-      'Import TypeOrmModule.forRoot(), or set "dataSource" or "store".',
+      'Import TypeOrmModule.forRoot(), or set "dataSource", "pool" or "store".',
   );
 }

@@ -19,7 +19,6 @@ import { IdempotencyPruner } from './idempotency.pruner.js';
 import { IdempotencyResumer } from './idempotency.resumer.js';
 import { IdempotencyService } from './idempotency.service.js';
 import { classFinder } from './find-classes.js';
-import { findDataSource } from './find-data-source.js';
 import { ProtectedHandlers } from './protected-handlers.js';
 import { validModuleOptions } from './validate-options.js';
 import { openStore } from './open-store.js';
@@ -33,9 +32,7 @@ function createEngine(options: IdempotencyModuleOptions, modules: ModulesContain
   const engine: Engine = new Engine(async () => {
     await engine.codec.open(await classFinder(modules, dataSource));
     await store?.open?.();
-    const providers = [...modules.values()].flatMap((module) => [...module.providers.values()]);
-    const instances = providers.map(({ instance }): unknown => instance);
-    return store ?? openStore(findDataSource(modules, dataSource), instances);
+    return store ?? openStore(options, modules);
   }, options);
   return engine;
 }

@@ -74,6 +74,8 @@ const MODULE_RULES: Rules<IdempotencyModuleOptions> = {
     'a name or a DataSource',
     (value) => isName(value) || hasMethods(value, 'createQueryRunner'),
   ],
+  pool: ['a pg.Pool', (value) => hasMethods(value, 'connect', 'query', '_pulseQueue')],
+  clients: ['a list of Prisma, Drizzle and Kysely clients', Array.isArray],
   store: [
     'a store, with claim(), find() and forget()',
     (value) => hasMethods(value, 'claim', 'find', 'forget'),
@@ -104,7 +106,12 @@ function assertNotBoth<T>(where: string, options: T, a: keyof T & string, b: key
 
 export function validModuleOptions(options: IdempotencyModuleOptions): IdempotencyModuleOptions {
   const where = 'IdempotencyModule';
-  return assertNotBoth(where, validated(where, options, MODULE_RULES), 'store', 'dataSource');
+  const valid = validated(where, options, MODULE_RULES);
+  if (valid.clients && !valid.pool)
+    throw new TypeError(`${where}: "clients" needs the "pool" that they use.`);
+  assertNotBoth(where, valid, 'store', 'pool');
+  assertNotBoth(where, valid, 'pool', 'dataSource');
+  return assertNotBoth(where, valid, 'store', 'dataSource');
 }
 
 export function validDecoratorOptions(

@@ -26,12 +26,20 @@ const TRANSIENT = /^(40001|40003|40P01|55P03|57014|53[0-3]..|58030|08[^P]..|57P0
  */
 const BROKEN_STORE = /^(3F|42|55|58|XX)/;
 
+interface Wrapper {
+  driverError?: unknown;
+  meta?: { driverAdapterError?: unknown };
+  cause?: unknown;
+  originalCode?: string;
+}
+
 /** An error and its causes. A data layer keeps the driver's error under a name of its own. */
 export function* causesOf(error: unknown): Generator<PgError> {
   for (let depth = 0; typeof error === 'object' && error && depth < 8; depth++) {
-    yield error;
-    const { driverError, cause } = error as { driverError?: unknown; cause?: unknown };
-    error = driverError ?? cause;
+    const { driverError, meta, cause, originalCode } = error as Wrapper;
+    // Prisma keeps only some of the server's fields.
+    yield originalCode ? { severity: 'ERROR', ...error, code: originalCode } : error;
+    error = driverError ?? meta?.driverAdapterError ?? cause;
   }
 }
 

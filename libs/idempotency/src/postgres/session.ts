@@ -132,6 +132,11 @@ export class Session {
     return !!opened;
   }
 
+  /** Throws if the request's isolation level is weaker than this. */
+  assertIsolation(level: IsolationLevel | undefined): void {
+    this.context()?.transaction.assertIsolation(level);
+  }
+
   /** Ends the innermost transaction. `onEnd` hears whether its writes were committed in the end. */
   async commit(onEnd?: (committed: boolean) => void): Promise<void> {
     const own = this.own()!;
