@@ -24,6 +24,8 @@ const ALL = [
 ];
 const NOT_ASKED = {
   'interrupted steps': 'The request has no steps.',
+  'unknown outcome': 'The request has no steps.',
+  'abandoned steps': 'The request has no steps.',
   'racing keys': 'Set "race".',
 };
 

@@ -138,12 +138,15 @@ export function hiddenFaultTests() {
 
     test('a right route passes', async () => {
       const { skipped } = await check(t, checkout(t));
-      expect(Object.keys(skipped)).toEqual(['racing keys']);
+      expect(Object.keys(skipped)).toEqual(['abandoned steps', 'racing keys']);
     });
 
     test('a right route passes on MemoryStore', async () => {
       const app = await oneApp({ store: () => new MemoryStore() });
-      expect((await check(app, { ...checkout(app), skip })).passed).toEqual(['interrupted steps']);
+      expect((await check(app, { ...checkout(app), skip })).passed).toEqual([
+        'interrupted steps',
+        'unknown outcome',
+      ]);
     });
 
     test("a call that ignores its step's key is caught, unless it can recover", async () => {

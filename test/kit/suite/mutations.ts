@@ -26,14 +26,19 @@ export function mutationTests() {
     const t = useServer({ driver });
 
     test('a right mutation passes with its key as an argument', async () => {
-      expect(Object.keys((await check(t)).skipped)).toEqual(['interrupted steps', 'racing keys']);
+      expect(Object.keys((await check(t)).skipped)).toEqual([
+        'interrupted steps',
+        'unknown outcome',
+        'abandoned steps',
+        'racing keys',
+      ]);
     });
 
     test('a mutation with steps passes with its key in the header', async () => {
       t.script.instead = (amount) =>
         t.idempotency.step('row', () => t.dataSource.manager.save(Charge, { amount }));
       const { skipped } = await check(t, () => ({}), { changedBody: undefined });
-      expect(Object.keys(skipped)).toEqual(['changed body', 'racing keys']);
+      expect(Object.keys(skipped)).toEqual(['changed body', 'abandoned steps', 'racing keys']);
     });
 
     test('a write that outlives the rollback is caught', async () => {

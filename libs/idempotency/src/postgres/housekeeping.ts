@@ -71,6 +71,14 @@ export class Housekeeping {
     return removed;
   }
 
+  /** Only the test kit's `resetKeys()` calls this. */
+  async reset(): Promise<void> {
+    await this.store.locks.flush();
+    for (const table of await this.tables.reopen()) {
+      await this.store.pool.sendAlone([`DELETE FROM ${table}`]);
+    }
+  }
+
   async unfinished(page: UnfinishedPage): Promise<StoredOperation[]> {
     const { pool, locks } = this.store;
     const steps = await this.tables.requireSteps();

@@ -30,7 +30,7 @@ export async function checkIdempotency(
   options: CheckOptions,
 ): Promise<CheckReport> {
   assertValid(options);
-  const engine = engineOf(app);
+  const engine = engineOf(app, WHERE);
   const loopback = await Loopback.open(app);
   const hooks = new ClaimHooks(await engine.store());
   const newTrial = (): Promise<Trial> => new Trial(options, { engine, loopback, hooks }).begin();

@@ -1,6 +1,6 @@
 import { ignore } from '../core/async.js';
-import type { Running } from './claim-hooks.js';
 import { differentKeys, racingKeys } from './different-keys.js';
+import { abandonedSteps, interruptedSteps, unknownOutcome } from './interruptions.js';
 import { isJson } from './loopback.js';
 import { isMutation } from './mutation.js';
 import {
@@ -103,27 +103,6 @@ const failureBeforeCommit: Check = async (trial, baseline) => {
   );
 };
 
-const interruptedSteps: Check = async (first, baseline) => {
-  if (baseline.steps.length === 0) return { skipped: 'The request has no steps.' };
-  for (const step of baseline.steps) {
-    for (const when of baseline.rollsBack ? ['before', 'after'] : ['after']) {
-      const trial = await first.another();
-      const stop = ({ fail }: Running, name: string): unknown => name === step && fail();
-      await trial.sendWith(
-        when === 'before' ? { beforeStepCommit: stop } : { afterStepCommit: stop },
-      );
-      await trial.settled();
-      const retry = await trial.send();
-      const what = `request that was stopped ${when} the commit of step "${step}"`;
-      const problem =
-        (await onceOnly(trial, baseline, `A ${what}, and its retry,`)) ??
-        usualAnswer(retry, baseline, `The retry of a ${what}`);
-      if (problem)
-        return `${problem} Make each outside call in a step, with that step's key or with { recover }.`;
-    }
-  }
-};
-
 export const CHECKS = {
   retries,
   'concurrent duplicates': concurrentDuplicates,
@@ -132,6 +111,8 @@ export const CHECKS = {
   'second client': secondClient,
   'failure before commit': failureBeforeCommit,
   'interrupted steps': interruptedSteps,
+  'unknown outcome': unknownOutcome,
+  'abandoned steps': abandonedSteps,
   'different keys': differentKeys,
   'racing keys': racingKeys,
 };

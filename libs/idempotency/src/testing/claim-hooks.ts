@@ -1,4 +1,4 @@
-import type { Claim, IdempotencyStore } from '../core/store.js';
+import type { Claim, IdempotencyStore, Operation, RecordId } from '../core/store.js';
 
 /** A request that has claimed its key. */
 export interface Running {
@@ -9,7 +9,8 @@ export interface Running {
 
 /** The moments at which a check can watch, delay or stop a request. */
 export interface Hooks {
-  afterClaim?: () => void;
+  afterClaim?: (id: RecordId) => void;
+  beforeStep?: (operation: Operation) => void;
   beforeStepCommit?: (running: Running, step: string) => unknown;
   afterStepCommit?: (running: Running, step: string) => unknown;
   /** Between the handler's end and the commit. */
@@ -32,7 +33,7 @@ export class ClaimHooks {
         // A `key` function or a mutation's field may add to the key.
         if (!request.id?.key.includes(key)) continue;
         attach(hooks, result.claim, !!request.unitOfWork);
-        hooks.afterClaim?.();
+        hooks.afterClaim?.(request.id);
         // A later claim is a run() inside the handler.
         this.byKey.delete(key);
       }
@@ -68,8 +69,10 @@ function attach(hooks: Hooks, claim: Claim, rollsBack: boolean): void {
   if (!steps) return;
   const [start, finish] = [steps.start.bind(steps), steps.finish.bind(steps)];
   let step: string;
-  steps.start = (operation, position, name, refusal) =>
-    start(operation, position, (step = name), refusal);
+  steps.start = (operation, position, name, refusal) => {
+    hooks.beforeStep?.(operation);
+    return start(operation, position, (step = name), refusal);
+  };
   steps.finish = async (...args) => {
     await hooks.beforeStepCommit?.(running, step);
     await finish(...args);

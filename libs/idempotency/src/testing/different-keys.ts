@@ -37,7 +37,7 @@ function sendWithLateCommits(
   };
   const send = (trial: Trial): Promise<Reply> =>
     trial.sendWith({
-      afterClaim: firstClaim.resolve,
+      afterClaim: () => firstClaim.resolve(),
       async beforeCommit({ fail }) {
         const isDoomed = isRolledBack(trial);
         arrive(trial);

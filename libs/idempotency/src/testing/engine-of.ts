@@ -1,15 +1,15 @@
-import type { INestApplication } from '@nestjs/common';
+import type { INestApplicationContext } from '@nestjs/common';
 import { ModulesContainer } from '@nestjs/core';
 import { Engine } from '../core/engine.js';
 
 /** Not `app.get(Engine)`: where that finds nothing, Nest ends the process. */
-export function engineOf(app: INestApplication): Engine {
-  if (typeof (app as Partial<INestApplication>)?.getHttpServer !== 'function') {
-    throw new TypeError('checkIdempotency() takes the Nest app itself, not its HTTP server.');
+export function engineOf(app: INestApplicationContext, caller: string): Engine {
+  if (typeof app?.select !== 'function') {
+    throw new TypeError(`${caller} takes the Nest app itself, not its HTTP server.`);
   }
   for (const module of app.get(ModulesContainer).values()) {
     const engine = module.providers.get(Engine)?.instance;
     if (engine) return engine as Engine;
   }
-  throw new Error('checkIdempotency(): the app does not import IdempotencyModule.forRoot().');
+  throw new Error(`${caller}: the app does not import IdempotencyModule.forRoot().`);
 }

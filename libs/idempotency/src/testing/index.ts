@@ -1,4 +1,5 @@
 export { MemoryStore } from './memory.store.js';
+export { resetKeys } from './reset-keys.js';
 export { checkIdempotency } from './check-idempotency.js';
 export type { CheckOptions, CheckReport } from './check-idempotency.js';
 export type { CheckName } from './checks.js';

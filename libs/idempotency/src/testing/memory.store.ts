@@ -68,6 +68,10 @@ export class MemoryStore implements IdempotencyStore {
     return Promise.resolve(own.filter(({ id }) => this.remove(id)).length);
   }
 
+  reset(): Promise<void> {
+    return Promise.resolve(this.entries.clear());
+  }
+
   unfinished({ olderThanMs, limit, clientId, after }: UnfinishedPage): Promise<StoredOperation[]> {
     const operations = this.idleFor(olderThanMs)
       .filter(({ id }) => id.clientId === (clientId ?? id.clientId))

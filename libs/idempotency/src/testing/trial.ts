@@ -1,7 +1,10 @@
 import { randomUUID } from 'node:crypto';
 import { inspect } from 'node:util';
 import type { Engine } from '../core/engine.js';
+import { messageOf } from '../core/exception.js';
 import { KEY_HEADER } from '../core/identity.js';
+import type { RecordId } from '../core/store.js';
+import { resume } from '../core/take-over.js';
 import type { ClaimHooks, Hooks } from './claim-hooks.js';
 import type { CheckedRequest, Loopback, Reply } from './loopback.js';
 import { asMutationReply, isMutation } from './mutation.js';
@@ -84,6 +87,12 @@ export class Trial {
 
   sendWith(hooks: Hooks): Promise<Reply> {
     return this.rig.hooks.during(this.key, hooks, () => this.send());
+  }
+
+  /** Resolves to why the operation stays unfinished, if it does. */
+  async resume(id: RecordId): Promise<string | undefined> {
+    const result = await resume(this.rig.engine, id);
+    return result && !result.stored ? messageOf(result.error) : undefined;
   }
 
   hangUp(): void {

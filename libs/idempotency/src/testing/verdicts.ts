@@ -6,6 +6,7 @@ interface Baseline {
   status: number;
   effects: number;
   steps: string[];
+  isResumable?: boolean;
   /** Whether the store undoes the effects of a request that fails; unknown if nothing committed. */
   rollsBack?: boolean;
 }
@@ -44,8 +45,9 @@ export function usualAnswer(reply: Reply, { status }: Baseline, who: string): Pr
 
 /** With a request that does nothing, every check of the count would pass. */
 export async function baselineOf(trial: Trial, option = 'request'): Promise<Baseline> {
-  const seen: Pick<Baseline, 'steps' | 'rollsBack'> = { steps: [] };
+  const seen: Pick<Baseline, 'steps' | 'isResumable' | 'rollsBack'> = { steps: [] };
   const reply = await trial.sendWith({
+    beforeStep: ({ call }) => void (seen.isResumable = !!call),
     afterStepCommit: (_, name) => void seen.steps.push(name),
     beforeCommit: ({ rollsBack }) => void (seen.rollsBack = rollsBack),
   });

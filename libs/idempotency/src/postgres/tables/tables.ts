@@ -15,12 +15,13 @@ export class Tables {
 
   private constructor(
     readonly keys: KeyTable,
+    private readonly openKeys: () => Promise<string>,
     private readonly openSteps: () => Promise<string>,
   ) {}
 
   static async open(pool: Pool, database: Database): Promise<Tables> {
-    const keys = new KeyTable(await openTable(pool, database, KEYS));
-    const tables = new Tables(keys, async () =>
+    const openKeys = (): Promise<string> => openTable(pool, database, KEYS);
+    const tables = new Tables(new KeyTable(await openKeys()), openKeys, async () =>
       withIndexes(pool, await openTable(pool, database, STEPS)),
     );
     await tables.findSteps();
@@ -34,6 +35,11 @@ export class Tables {
     } catch (error) {
       throw unavailable('The store cannot keep steps', error);
     }
+  }
+
+  /** Creates those that have been dropped, and resolves to the names of both. */
+  async reopen(): Promise<string[]> {
+    return [await this.openKeys(), await this.openSteps()];
   }
 
   async findSteps(): Promise<StepTable | undefined> {
