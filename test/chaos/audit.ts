@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { queryOnce } from '../../libs/local-postgres/src/index.js';
 import {
   auditBalances,
@@ -5,6 +6,7 @@ import {
   cases,
   check,
   MAX_CASES,
+  PENDING,
   UNBOOKED,
   type Findings,
 } from './books.js';
@@ -13,6 +15,17 @@ import type { Workload } from './workload.js';
 
 // Beside those that met trouble. To send every one again would add half to a long run's time.
 const MAX_SENT_AGAIN = 50_000;
+
+// How long the samples get to resume what is left. A try that failed puts off the next.
+const RESUME_MS = 90_000;
+
+const UNFINISHED = 'SELECT client_id, key, name FROM idempotency_steps';
+
+const ENDED_BY_ITSELF = {
+  'nothing stays unfinished, though no client came back': UNFINISHED,
+  'every abandoned charge and refund is booked': UNBOOKED,
+  'every abandoned order is booked or undone': PENDING,
+};
 
 const EXPECTED_STATUSES = {
   payment: [201, 402],
@@ -58,19 +71,18 @@ const WRONG_ANSWERS: Record<string, (operation: Operation) => boolean> = {
 
 /** Compares what the clients were told with what the database holds. */
 export async function audit(workload: Workload, url: string): Promise<Findings> {
-  const [sample] = workload.fleet.samples;
-  const looseEnds = await auditLooseEnds(url, sample);
-  await sample.reconcile();
-  const leftByReconciler = await cases(url, UNBOOKED);
-  await workload.resumeAbandoned();
+  const deadline = Date.now() + RESUME_MS;
+  while ((await cases(url, UNFINISHED)).length > 0 && Date.now() < deadline) await sleep(200);
+  const withoutClients = {
+    ...(await auditLooseEnds(url, workload.fleet.samples[0])),
+    ...(await check(url, ENDED_BY_ITSELF)),
+  };
+  // Only now, to learn what the clients that left would be told.
+  await workload.askForAbandoned();
 
   await loadClaims(workload, url);
   return {
-    ...looseEnds,
-    'the reconciler books what clients have abandoned': leftByReconciler,
-    'nothing stays unfinished once its client is back': (await sample.unfinished())
-      .slice(0, MAX_CASES)
-      .map((operation) => JSON.stringify(operation)),
+    ...withoutClients,
     ...(await check(url, TOLD_THE_TRUTH)),
     // Only now, since sending again would quietly redo an operation that was lost.
     ...(await auditAnswers(workload)),

@@ -36,9 +36,12 @@ const BALANCES = {
   'the processor has a charge for each payment': `
     SELECT p.reference FROM payments p
     LEFT JOIN simulated_processor.operations o ON o.id = p.charge_id
-    WHERE status NOT IN ('pending', 'canceled')
-      AND (p.amount, CASE status WHEN 'declined' THEN 'decline' ELSE 'charge' END)
-        IS DISTINCT FROM (o.amount, o.kind)`,
+    WHERE status IN ('succeeded', 'settled')
+      AND (p.amount, 'charge') IS DISTINCT FROM (o.amount, o.kind)`,
+
+  'only a declined card undoes its payment': `
+    SELECT id::text FROM payments WHERE status = 'declined'
+    EXCEPT SELECT request ->> 'paymentId' FROM simulated_processor.operations WHERE kind = 'decline'`,
 
   'the processor has a refund for each refund': `
     SELECT r.id FROM refunds r
@@ -49,11 +52,11 @@ const BALANCES = {
 /** What the processor has done that the sample has not booked. */
 export const UNBOOKED = `
   SELECT o.key, o.request::text FROM simulated_processor.operations o
-  WHERE kind <> 'void'
+  WHERE kind IN ('charge', 'refund')
     AND NOT EXISTS (SELECT FROM payments WHERE charge_id = o.id)
     AND NOT EXISTS (SELECT FROM refunds WHERE processor_refund_id = o.id)`;
 
-const PENDING = `
+export const PENDING = `
   SELECT id FROM (SELECT id, status FROM payments UNION ALL SELECT id, status FROM refunds) saved
   WHERE status = 'pending'`;
 

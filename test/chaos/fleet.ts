@@ -9,8 +9,8 @@ export const REQUEST_TIMEOUT_MS = 3_000;
 
 const SERVER = 'build/test/chaos/server.js';
 
-// Short enough for the reconcilers to meet clients that are still retrying.
-const RECONCILE_AFTER_MS = 5_000;
+// Short enough for resuming to meet clients that are still retrying.
+const RESUME_AFTER_MS = 2_000;
 
 /** Three processes of the payments sample. */
 export interface Fleet {
@@ -30,7 +30,7 @@ export async function startFleet(
     ENCRYPTION_KEYS: randomBytes(32).toString('base64'),
     PROCESSOR_WEBHOOK_SECRET: WEBHOOK_SECRET,
     PROCESSOR_LATENCY_MS: String(processorLatencyMs),
-    RECONCILE_AFTER_MS: String(RECONCILE_AFTER_MS),
+    RESUME_AFTER_MS: String(RESUME_AFTER_MS),
     REQUEST_TIMEOUT_MS: String(REQUEST_TIMEOUT_MS),
   };
   const samples = await Promise.all(

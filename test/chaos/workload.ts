@@ -15,17 +15,14 @@ const RARE_CARDS = {
   off: ['tok_declined'],
 };
 
-// These first orders are charged and left, so that even a short run has work for the reconciler.
+// These first orders are charged and left, so that even a short run has some to resume.
 const ALWAYS_ABANDONED = 4;
-
-// Beyond this, the client that has been away longest comes back while the faults go on.
-const MAX_ABANDONED = 50;
 
 /** Clients that pay, refund, settle and tip orders, which the seed decides. */
 export class Workload {
   readonly journal = new Journal();
   readonly kinds = new Tally();
-  /** Operations whose client left after one failed try. */
+  /** Operations whose client left for good after one failed try. */
   readonly abandoned: Operation[] = [];
   readonly client: RetryingClient;
   private nextOrder = 0;
@@ -49,9 +46,7 @@ export class Workload {
   async runDuring(script: () => Promise<void>): Promise<void> {
     const stop = () => (this.stopped = true);
     const clients = inParallel(async () => {
-      while (!this.stopped) {
-        await (this.abandoned.length > MAX_ABANDONED ? this.comeBack() : this.order());
-      }
+      while (!this.stopped) await this.order();
     });
     const ends = await Promise.allSettled([clients.finally(stop), script().finally(stop)]);
     for (const end of ends) if (end.status === 'rejected') throw end.reason;
@@ -72,11 +67,9 @@ export class Workload {
     this.note(operation);
   }
 
-  /** The clients that left come back. */
-  async resumeAbandoned(): Promise<void> {
-    await inParallel(async () => {
-      while (this.abandoned.length > 0) await this.comeBack();
-    });
+  async askForAbandoned(): Promise<void> {
+    await this.sendAgain(this.abandoned);
+    for (const operation of this.abandoned.splice(0)) this.note(operation);
   }
 
   async sendAgain(operations: Operation[]): Promise<void> {
@@ -88,12 +81,6 @@ export class Workload {
 
   stop(): void {
     this.journal.remove();
-  }
-
-  private async comeBack(): Promise<void> {
-    const [operation] = this.abandoned.splice(0, 1);
-    await this.client.send(operation, seededRandom(this.seed, operation.key));
-    this.note(operation);
   }
 
   private async order(): Promise<void> {
@@ -109,7 +96,7 @@ export class Workload {
       return this.perform(this.payment(index, amount, 'tok_flaky'), random, true);
     }
     const paying = this.payment(index, amount, card);
-    const mayLeave = this.protection === 'on' && ['tok_approved', 'tok_declined'].includes(card);
+    const mayLeave = this.protection === 'on' && card !== 'tok_webhook_first';
     const perform = (operation: Operation) => {
       const own = seededRandom(this.seed, index, operation.key);
       return this.perform(operation, own, mayLeave && own(10) === 0);

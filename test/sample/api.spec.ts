@@ -1,5 +1,5 @@
 import { paymentTests } from './suite/payments.js';
-import { reconcilerTests } from './suite/reconciler.js';
+import { abandonedTests } from './suite/abandoned.js';
 import { refundTests } from './suite/refunds.js';
 import { upgradeTests } from './suite/upgrade.js';
 import { webhookTests } from './suite/webhook.js';
@@ -7,5 +7,5 @@ import { webhookTests } from './suite/webhook.js';
 describe('payments', paymentTests);
 describe('refunds', refundTests);
 describe('the webhook', webhookTests);
-describe('the reconciler', reconcilerTests);
+describe('operations whose client never comes back', abandonedTests);
 describe('an upgrade', upgradeTests);

@@ -135,6 +135,6 @@ test('the migrations match the entities, and can be reverted', async () => {
 // .ci/run runs the demo as a command.
 (IS_LONG ? test : test.skip)('the demo finds every count right', async () => {
   const { stdout } = await node(['build/apps/demo/src/main.js']);
-  expect(stdout.match(/^ok /gm)).toHaveLength(21);
+  expect(stdout.match(/^ok /gm)).toHaveLength(25);
   expect(stdout).toContain('the payment is settled');
 });

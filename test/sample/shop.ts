@@ -13,13 +13,15 @@ import { createDatabase } from '../support/database.js';
 export async function openShop(env = {}, database?) {
   const { url, directUrl } = database ?? (await createDatabase());
   const apiKey = await issueApiKey(url, 'Test shop');
-  const sample = await SampleProcess.start({
+  const settings = {
     DATABASE_URL: url,
     PROCESSOR_WEBHOOK_SECRET: WEBHOOK_SECRET,
     PROCESSOR_LATENCY_MS: '10',
+    RESUME_AFTER_MS: '3600000',
     ENCRYPTION_KEYS: randomBytes(32).toString('base64'),
     ...env,
-  });
+  };
+  const sample = await SampleProcess.start(settings);
 
   async function send(call) {
     const answer = await post(sample.origin, { apiKey, ...call });
@@ -28,6 +30,8 @@ export async function openShop(env = {}, database?) {
 
   return {
     url,
+    directUrl,
+    env: settings,
     origin: sample.origin,
     send,
     pay: (key, changes?) => send(payment(key, changes)),
@@ -42,7 +46,6 @@ export async function openShop(env = {}, database?) {
     sql: (text, values?) => queryOnce(directUrl, text, values),
     count: (reference) => countRows(directUrl, reference),
     unfinished: async () => (await sample.unfinished()).map(({ key }) => key),
-    reconcile: () => sample.reconcile(),
     brokenRules: async () =>
       brokenRules({
         ...(await auditLooseEnds(directUrl, sample)),

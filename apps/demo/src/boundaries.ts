@@ -12,4 +12,4 @@ export const BOUNDARIES = [
   'after the answer commits',
 ] as const;
 
-export type Boundary = (typeof BOUNDARIES)[number];
+export type Boundary = (typeof BOUNDARIES)[number] | 'before the undo commits';

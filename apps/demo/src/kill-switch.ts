@@ -31,14 +31,20 @@ export class KillSwitch implements NestInterceptor {
   private watchSteps(pass: (boundary: Boundary) => void): void {
     const step = this.idempotency.step.bind(this.idempotency);
     let steps = 0;
-    this.idempotency.step = async (name, work) => {
+    this.idempotency.step = async (name, work, { undo } = {}) => {
       const part = steps++ === 0 ? 'save' : 'call';
-      const result = await step(name, async (context) => {
-        if (part === 'call') pass('before the call is made');
-        const value = await work(context);
-        pass(`before the ${part} commits`);
-        return value;
-      });
+      const result = await step(
+        name,
+        async (context) => {
+          if (part === 'call') pass('before the call is made');
+          const value = await work(context);
+          pass(`before the ${part} commits`);
+          return value;
+        },
+        {
+          undo: undo && (async (...args) => (await undo(...args), pass('before the undo commits'))),
+        },
+      );
       pass(`after the ${part} commits`);
       return result;
     };

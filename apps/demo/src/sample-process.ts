@@ -36,12 +36,9 @@ export class SampleProcess {
 
   /** What `unfinished()` lists, as JSON. */
   async unfinished(): Promise<{ key: string; steps: { key: string; result?: unknown }[] }[]> {
-    return JSON.parse(await this.command('unfinished')) as [];
-  }
-
-  /** Runs the reconciler now, on unfinished operations of any age. */
-  async reconcile(): Promise<void> {
-    await this.command('reconcile');
+    const { status, text } = await post(this.origin, { path: '/demo/unfinished', body: {} });
+    if (status !== 201) throw new Error(`unfinished() answered ${status}:\n${this.server.output}`);
+    return JSON.parse(text) as [];
   }
 
   /** Sends a call that the process dies in. */
@@ -50,11 +47,5 @@ export class SampleProcess {
     const answer = await post(this.origin, { ...call, headers }).catch(() => undefined);
     if (answer) throw new Error(`The process lived to answer ${answer.status}: ${answer.text}`);
     await this.server.abort();
-  }
-
-  private async command(name: string): Promise<string> {
-    const { status, text } = await post(this.origin, { path: `/demo/${name}`, body: {} });
-    if (status !== 201) throw new Error(`${name} answered ${status}:\n${this.server.output}`);
-    return text;
   }
 }

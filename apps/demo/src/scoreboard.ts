@@ -23,18 +23,19 @@ export function countAnswers(answers: Answer[]): Counts {
   return counts;
 }
 
-/** For one reference: the app's orders, the processor's charges, and those that the app has booked. */
+/** For one reference: the app's orders, the processor's charges, and the orders booked or undone. */
 export async function countRows(databaseUrl: string, reference: string): Promise<Counts> {
-  const [counts] = await queryOnce<Counts>(
+  const [{ undone, ...counts }] = await queryOnce<Counts>(
     databaseUrl,
     `SELECT count(*)::int AS orders,
             (SELECT count(*)::int FROM simulated_processor.operations
              WHERE kind = 'charge' AND request ->> 'reference' = $1) AS charges,
-            count(*) FILTER (WHERE status IN ('succeeded', 'settled'))::int AS booked
+            count(*) FILTER (WHERE status IN ('succeeded', 'settled'))::int AS booked,
+            count(*) FILTER (WHERE status = 'declined')::int AS undone
      FROM payments WHERE reference = $1`,
     [reference],
   );
-  return counts;
+  return undone ? { ...counts, undone } : counts;
 }
 
 function format(counts: Counts): string {

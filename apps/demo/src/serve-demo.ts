@@ -1,8 +1,9 @@
-// The payments app, plus what no deployment should have: a route with no protection, open routes to
-// the reconciler, and a header that kills the process. The demo, the chaos run and tests start this.
+// The payments app, plus what no deployment should have: a route with no protection, an open route to
+// unfinished(), and a header that kills the process. The demo, the chaos run and tests start this.
 import { randomUUID } from 'node:crypto';
 import { Controller, Module, Post, UseGuards, type Type } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
+import { IdempotencyService } from 'nestjs-idempotency-keys';
 import { AppModule } from '../../payments/src/app.module.js';
 import { Config, requireDatabaseUrl } from '../../payments/src/config.js';
 import { ApiKeyGuard, MerchantId } from '../../payments/src/merchants/api-key.guard.js';
@@ -12,8 +13,6 @@ import { PaymentsModule } from '../../payments/src/payments/payments.module.js';
 import { PaymentsService } from '../../payments/src/payments/payments.service.js';
 import { ProcessorModule } from '../../payments/src/processor/processor.module.js';
 import { SimulatedProcessor } from '../../payments/src/processor/simulated-processor.js';
-import { Reconciler } from '../../payments/src/reconciler/reconciler.js';
-import { ReconcilerModule } from '../../payments/src/reconciler/reconciler.module.js';
 import { onStopSignal, serve } from '../../payments/src/serve.js';
 import { StrictBody } from '../../payments/src/strict-body.js';
 import { KillSwitch } from './kill-switch.js';
@@ -23,7 +22,7 @@ class DemoController {
   constructor(
     private readonly payments: PaymentsService,
     private readonly processor: SimulatedProcessor,
-    private readonly reconciler: Reconciler,
+    private readonly idempotency: IdempotencyService,
   ) {}
 
   @Post('unprotected/payments')
@@ -36,17 +35,12 @@ class DemoController {
 
   @Post('demo/unfinished')
   unfinished(): Promise<object[]> {
-    return this.reconciler.allUnfinished(0);
-  }
-
-  @Post('demo/reconcile')
-  reconcile(): Promise<void> {
-    return this.reconciler.reconcile(0);
+    return this.idempotency.unfinished({ limit: 1_000 });
   }
 }
 
 @Module({
-  imports: [PaymentsModule, ProcessorModule, ReconcilerModule],
+  imports: [PaymentsModule, ProcessorModule],
   controllers: [DemoController],
   providers: [{ provide: APP_INTERCEPTOR, useClass: KillSwitch }],
 })

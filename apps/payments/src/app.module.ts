@@ -19,6 +19,7 @@ export class AppModule {
         TypeOrmModule.forRoot(dataSourceOptions(config.databaseUrl)),
         IdempotencyModule.forRoot({
           timeoutMs: config.requestTimeoutMs,
+          resumeAfterMs: config.resumeAfterMs,
           encryption: config.encryptionKeys && { keys: config.encryptionKeys },
         }),
         PaymentsModule,

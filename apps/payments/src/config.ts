@@ -11,7 +11,7 @@ export class Config {
   readonly port = integerFromEnv('PORT', 3000, 1, 65_535);
   readonly requestTimeoutMs = integerFromEnv('REQUEST_TIMEOUT_MS', 15_000, 1, 600_000);
   readonly processorLatencyMs = integerFromEnv('PROCESSOR_LATENCY_MS', 300, 0, 60_000);
-  readonly reconcileAfterMs = integerFromEnv('RECONCILE_AFTER_MS', 600_000, 1, 86_400_000);
+  readonly resumeAfterMs = integerFromEnv('RESUME_AFTER_MS', 60_000, 1, 86_400_000);
   readonly webhookSecret?: string;
   readonly encryptionKeys?: string[];
 

@@ -1,6 +1,9 @@
+import { execFile } from 'node:child_process';
+import { promisify } from 'node:util';
 import { payment } from '../../../apps/demo/src/tries.js';
 import { issueApiKey } from '../../../apps/payments/src/merchants/add-merchant.js';
 import { SimulatedProcessor } from '../../../apps/payments/src/processor/simulated-processor.js';
+import { TcpProxy } from '../../support/tcp-proxy.js';
 import { until } from '../../support/waiting.js';
 import { openShop, refund } from '../shop.js';
 
@@ -23,14 +26,14 @@ export function paymentTests() {
     expect(await shop.count('plain')).toEqual(ONCE);
   });
 
-  test('a decline is recorded, answers 402 and is replayed', async () => {
+  test('a decline undoes its order, answers 402 and is replayed', async () => {
     const first = await shop.pay('declined', { card: 'tok_declined' });
     expect(first).toMatchObject({ status: 402, body: { status: 'declined' } });
     expect(await shop.pay('declined', { card: 'tok_declined' })).toEqual({
       ...first,
       replayed: true,
     });
-    expect(await shop.count('declined')).toEqual({ ...NOTHING, orders: 1 });
+    expect(await shop.count('declined')).toEqual({ ...NOTHING, orders: 1, undone: 1 });
   });
 
   test("after the processor's answer is lost, a retry finishes with one charge", async () => {
@@ -41,6 +44,42 @@ export function paymentTests() {
       replayed: false,
     });
     expect(await shop.count('flaky')).toEqual(ONCE);
+  });
+
+  test("the processor's 409 for a call that still runs ends nothing", async () => {
+    const call = () => shop.pay('busy', { card: 'tok_flaky' });
+    const runUntil = (time) =>
+      shop.sql(
+        `UPDATE simulated_processor.operations SET runs_until = $1 WHERE request ->> 'reference' = 'busy'`,
+        [time],
+      );
+    await call();
+    await runUntil('infinity');
+    expect(await call()).toMatchObject({
+      status: 503,
+      body: { code: 'idempotency_step_unfinished' },
+    });
+    expect(await shop.unfinished()).toContain('busy');
+    await runUntil('-infinity');
+    expect((await call()).status).toBe(201);
+    expect(await shop.count('busy')).toEqual(ONCE);
+  });
+
+  test('a server that ends each connection as it starts does not end the process', async () => {
+    const proxy = await TcpProxy.start(shop.directUrl);
+    proxy.endAtStart();
+    const program = `
+      import { withMigratedDatabase } from './build/apps/payments/src/database/data-source.js';
+      import { SimulatedProcessor } from './build/apps/payments/src/processor/simulated-processor.js';
+      const databaseUrl = process.argv[1];
+      const processor = new SimulatedProcessor({ databaseUrl });
+      const ends = await Promise.allSettled([withMigratedDatabase(databaseUrl), processor.findOrVoid('k')]);
+      console.log(ends.map(({ status }) => status).join());`;
+    const args = ['--input-type=module', '-e', program, proxy.url];
+    const { stdout } = await promisify(execFile)(process.execPath, args).finally(() =>
+      proxy.stop(),
+    );
+    expect(stdout).toContain('rejected,rejected');
   });
 
   test('after a crash, only the original request can use the key, and it charges once', async () => {
@@ -78,22 +117,31 @@ export function paymentTests() {
     expect(JSON.stringify(rows)).not.toMatch(inTheClear);
   });
 
-  test('the processor acts once for a key, and refuses it with other parameters', async () => {
+  test('the processor acts once for a key, and refuses it with other parameters or while it runs', async () => {
     const processor = new SimulatedProcessor({ databaseUrl: shop.url, processorLatencyMs: 0 });
     const request = { amount: 100, currency: 'USD', card: 'tok_approved' };
     try {
       const charge = await processor.charge('direct', request);
       expect(await processor.charge('direct', request)).toEqual(charge);
-      await expect(processor.charge('direct', { ...request, amount: 101 })).rejects.toThrow(
-        'other parameters',
+      await expect(processor.charge('direct', { ...request, amount: 101 })).rejects.toMatchObject({
+        statusCode: 400,
+        message: expect.stringContaining('other parameters'),
+      });
+      const slow = { ...request, card: 'tok_slow' };
+      const twice = await Promise.allSettled(
+        [1, 2].map(() => processor.charge('direct-slow', slow)),
       );
+      expect(twice.map(({ value, reason }) => value?.status ?? reason.statusCode).sort()).toEqual([
+        409,
+        'succeeded',
+      ]);
       expect(await processor.refund('too-much', { chargeId: charge.id, amount: 101 })).toEqual({
         status: 'declined',
         id: null,
       });
     } finally {
       await processor.onApplicationShutdown();
-      await shop.sql(`DELETE FROM simulated_processor.operations WHERE key = 'direct'`);
+      await shop.sql(`DELETE FROM simulated_processor.operations WHERE key LIKE 'direct%'`);
     }
   });
 

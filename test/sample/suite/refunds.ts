@@ -46,6 +46,17 @@ export function refundTests() {
     expect(await shop.get(id)).toMatchObject({ refunded: 1000 });
   });
 
+  test('a refund that the processor declines gives its amount back', async () => {
+    const { id, chargeId } = (await shop.pay('spent', { amount: 1000 })).body;
+    await shop.sql('UPDATE simulated_processor.operations SET refunded = 900 WHERE id = $1', [
+      chargeId,
+    ]);
+    const { status, body } = await shop.send(refund(id, 'spent-1', 600));
+    expect([status, body]).toMatchObject([402, { status: 'declined', amount: 600 }]);
+    expect(body).not.toHaveProperty('processorRefundId');
+    expect(await shop.get(id)).toMatchObject({ refunded: 0 });
+  });
+
   test('a declined payment cannot be refunded', async () => {
     const { id } = (await shop.pay('declined', { card: 'tok_declined' })).body;
     expect(await shop.send(refund(id, 'declined-1', 1))).toMatchObject(refused('payment_declined'));

@@ -9,6 +9,7 @@ import { payment } from '../../../apps/demo/src/tries.js';
 import { settlement } from '../../chaos/operation.js';
 import { createDatabase } from '../../support/database.js';
 import { buildRelease, RELEASE } from '../../support/released.js';
+import { until } from '../../support/waiting.js';
 import { openShop, refund } from '../shop.js';
 
 const run = promisify(execFile);
@@ -38,7 +39,7 @@ export function upgradeTests() {
     while (cleanUps.length > 0) await cleanUps.pop()();
   });
 
-  test('what the released sample stored is replayed, refunded and settled', async () => {
+  test('what the released sample stored is replayed, refunded and settled, and what it left ends', async () => {
     const folder = await mkdtemp(join(await buildRelease(), 'sample-'));
     cleanUps.push(() => rm(folder, { recursive: true }));
     const source = await buildReleasedSample(folder);
@@ -56,6 +57,10 @@ export function upgradeTests() {
     const refunded = await post(released.origin, refunding);
     expect([paid.status, refunded.status]).toEqual([201, 201]);
 
+    const flaky = (key) => ({ ...payment(key, { card: 'tok_flaky' }), apiKey });
+    for (const key of ['retried', 'left'])
+      expect((await post(released.origin, flaky(key))).status).toBe(502);
+
     const shop = await openShop({}, database);
     cleanUps.push(() => shop.close());
     expect(await shop.send(paying)).toMatchObject({ ...paid, replayed: true });
@@ -67,6 +72,15 @@ export function upgradeTests() {
     const last = await post(released.origin, { ...refund(id, 'last-refund', 99), apiKey });
     expect(last.status).toBe(201);
     expect(await shop.get(id, apiKey)).toMatchObject({ status: 'settled', refunded: 1999 });
+
+    const once = { orders: 1, charges: 1, booked: 1 };
+    expect((await shop.send(flaky('retried'))).status).toBe(201);
+    const settler = await SampleProcess.start({ ...shop.env, RESUME_AFTER_MS: '200' });
+    cleanUps.push(() => settler.server.abort());
+    await until(async () => (await shop.count('left')).booked);
+    expect(await shop.send(flaky('left'))).toMatchObject({ status: 201, replayed: true });
+    expect([await shop.count('retried'), await shop.count('left')]).toEqual([once, once]);
+    expect(await shop.unfinished()).toEqual([]);
     expect(await shop.brokenRules()).toEqual([]);
   });
 }

@@ -1,15 +1,18 @@
 import {
   CreateIdempotencyKeys1798675200000,
   CreateIdempotencySteps1798761600000,
+  IndexIdempotencySteps1798848000000,
 } from 'nestjs-idempotency-keys';
 import { DataSource, type DataSourceOptions } from 'typeorm';
 import { LedgerEntry } from '../ledger/ledger-entry.entity.js';
 import { Merchant } from '../merchants/merchant.entity.js';
 import { Payment } from '../payments/payment.entity.js';
 import { Refund } from '../refunds/refund.entity.js';
+import { Client } from './client.js';
 import { CreatePayments1798675300000 } from './migrations/1798675300000-create-payments.js';
 import { CreateSimulatedProcessor1798675400000 } from './migrations/1798675400000-create-simulated-processor.js';
 import { PayInSteps1798761700000 } from './migrations/1798761700000-pay-in-steps.js';
+import { TimeProcessorCalls1798848100000 } from './migrations/1798848100000-time-processor-calls.js';
 
 export function dataSourceOptions(url: string): DataSourceOptions {
   return {
@@ -17,6 +20,7 @@ export function dataSourceOptions(url: string): DataSourceOptions {
     url,
     poolSize: 10,
     connectTimeoutMS: 5_000,
+    extra: { Client },
     // gen_random_uuid() is built in, so the app needs no right to install extensions.
     uuidExtension: 'pgcrypto',
     installExtensions: false,
@@ -27,6 +31,8 @@ export function dataSourceOptions(url: string): DataSourceOptions {
       CreateSimulatedProcessor1798675400000,
       CreateIdempotencySteps1798761600000,
       PayInSteps1798761700000,
+      IndexIdempotencySteps1798848000000,
+      TimeProcessorCalls1798848100000,
     ],
   };
 }

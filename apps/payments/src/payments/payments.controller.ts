@@ -1,20 +1,10 @@
-import {
-  Controller,
-  Get,
-  HttpStatus,
-  Param,
-  ParseUUIDPipe,
-  Post,
-  Res,
-  UseGuards,
-} from '@nestjs/common';
+import { Controller, Get, Param, ParseUUIDPipe, Post, UseGuards } from '@nestjs/common';
 import { ApiBearerAuth, ApiOperation, ApiResponse } from '@nestjs/swagger';
-import type { Response } from 'express';
-import { IdempotencyService, Idempotent } from 'nestjs-idempotency-keys';
+import { Idempotent } from 'nestjs-idempotency-keys';
 import { ApiKeyGuard, MerchantId } from '../merchants/api-key.guard.js';
-import { SimulatedProcessor } from '../processor/simulated-processor.js';
 import { StrictBody } from '../strict-body.js';
 import { CreatePayment } from './create-payment.dto.js';
+import { PaymentFlow } from './payment-flow.js';
 import { Payment } from './payment.entity.js';
 import { PaymentsService } from './payments.service.js';
 
@@ -24,8 +14,7 @@ import { PaymentsService } from './payments.service.js';
 export class PaymentsController {
   constructor(
     private readonly payments: PaymentsService,
-    private readonly processor: SimulatedProcessor,
-    private readonly idempotency: IdempotencyService,
+    private readonly flow: PaymentFlow,
   ) {}
 
   @Post()
@@ -37,21 +26,8 @@ export class PaymentsController {
     status: 502,
     description: 'The processor did not answer: retry with the same key',
   })
-  async create(
-    @MerchantId() merchantId: string,
-    @StrictBody() body: CreatePayment,
-    @Res({ passthrough: true }) response: Response,
-  ): Promise<Payment> {
-    // Each step commits by itself. A retry skips those that have, and gets their results.
-    const order = await this.idempotency.step('order', () => this.payments.open(merchantId, body));
-    const charge = await this.idempotency.step('charge', ({ key }) =>
-      this.processor.charge(key, { ...body, paymentId: order.id }),
-    );
-    const payment = await this.payments.record(order, charge); // commits with the answer
-
-    // Throwing would undo the record of the decline.
-    if (charge.status !== 'succeeded') response.status(HttpStatus.PAYMENT_REQUIRED);
-    return payment;
+  create(@MerchantId() merchantId: string, @StrictBody() body: CreatePayment): Promise<Payment> {
+    return this.flow.pay(merchantId, body);
   }
 
   @Get(':id')

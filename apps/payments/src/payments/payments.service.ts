@@ -33,7 +33,7 @@ export class PaymentsService {
   }
 
   /** The request, a webhook and the reconciler may each bring the verdict. The first one books it. */
-  async record(order: Order | Payment, { status, id: chargeId }: Verdict): Promise<Payment> {
+  async record(order: Order, { status, id: chargeId }: Verdict): Promise<Payment> {
     const { id } = order;
     const { affected } = await this.payments.update(
       { id, status: 'pending' },
@@ -42,6 +42,10 @@ export class PaymentsService {
     if (!affected) return this.get({ id });
     if (status === 'succeeded') await this.ledger.post('charge', order, order.amount);
     return Object.assign(new Payment(), order, { status, chargeId });
+  }
+
+  async decline({ id }: Order): Promise<void> {
+    await this.payments.update({ id, status: 'pending' }, { status: 'declined' });
   }
 
   async get(where: FindOptionsWhere<Payment>, lock?: FindOneOptions['lock']): Promise<Payment> {

@@ -32,3 +32,15 @@ export interface Verdict {
 }
 
 export const CANCELED: Verdict = { status: 'canceled', id: null };
+
+/** As an SDK throws it. The money may or may not have moved: only the same key can tell. */
+export class ProcessorError extends Error {
+  constructor(
+    readonly statusCode: number,
+    readonly code: string,
+    message: string,
+    cause?: unknown,
+  ) {
+    super(message, { cause });
+  }
+}

@@ -1,12 +1,13 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Injectable, Logger, type OnApplicationShutdown } from '@nestjs/common';
 import pg from 'pg';
-import { ApiError } from '../api-error.js';
 import { Config } from '../config.js';
+import { Client } from '../database/client.js';
 import { sign, SIGNATURE_HEADER } from '../webhooks/signature.js';
 import {
   CANCELED,
   type ChargeRequest,
+  ProcessorError,
   type RefundRequest,
   type Verdict,
 } from './processor.types.js';
@@ -18,42 +19,39 @@ interface Booking {
   id: string;
   kind: 'charge' | 'decline' | 'refund' | 'void';
   isNew: boolean;
-  isSameRequest: boolean;
+  isSameRequest?: boolean;
+  isRunning?: boolean;
 }
 
 // One statement, so that a caller frozen halfway holds no lock on these books.
 const BOOK = `
   WITH booked AS (
-    INSERT INTO simulated_processor.operations (key, request, kind, amount, charge_id)
-    VALUES ($1, $2, $3, ($2::jsonb ->> 'amount')::integer, ($2::jsonb ->> 'chargeId')::uuid)
+    INSERT INTO simulated_processor.operations (key, request, kind, amount, charge_id, runs_until)
+    VALUES ($1, $2, $3, ($2::jsonb ->> 'amount')::integer, ($2::jsonb ->> 'chargeId')::uuid,
+      now() + $4 * interval '1 millisecond')
     ON CONFLICT (key) DO NOTHING
     RETURNING id, kind, amount, charge_id
   ), refunded AS (
     UPDATE simulated_processor.operations charge SET refunded = charge.refunded + booked.amount
     FROM booked WHERE charge.id = booked.charge_id
   )
-  SELECT id, kind, true AS "isNew", true AS "isSameRequest" FROM booked`;
+  SELECT id, kind, true AS "isNew" FROM booked`;
 
 const FIND = `
-  SELECT id, kind, false AS "isNew", request = $2 AS "isSameRequest"
+  SELECT id, kind, false AS "isNew", request = $2 AS "isSameRequest",
+    runs_until > now() AS "isRunning"
   FROM simulated_processor.operations WHERE key = $1`;
 
-/** The money may or may not have moved. Only a retry with the same key can tell. */
-class ProcessorUnavailableError extends ApiError {
-  constructor(cause?: unknown) {
-    super(
-      502,
-      'processor_unavailable',
-      'The card processor did not answer. Send the same request with the same Idempotency-Key.',
-    );
-    this.cause = cause;
-  }
+function unavailable(cause?: unknown): ProcessorError {
+  const advice = 'Send the same request with the same Idempotency-Key.';
+  const message = `The card processor did not answer. ${advice}`;
+  return new ProcessorError(502, 'processor_unavailable', message, cause);
 }
 
 /**
  * Stands in for a card processor's API. It has its own connections, so no rollback of ours undoes
  * what it did. Like a real one, it takes its time, acts once for each key, and refuses a key whose
- * request differs.
+ * request differs or whose first call still runs.
  */
 @Injectable()
 export class SimulatedProcessor implements OnApplicationShutdown {
@@ -62,6 +60,7 @@ export class SimulatedProcessor implements OnApplicationShutdown {
 
   constructor(private readonly config: Config) {
     this.pool = new pg.Pool({
+      Client,
       connectionString: config.databaseUrl,
       application_name: 'simulated processor',
       max: 5,
@@ -73,10 +72,10 @@ export class SimulatedProcessor implements OnApplicationShutdown {
 
   async charge(key: string, request: ChargeRequest): Promise<Verdict> {
     const { card, paymentId } = request;
-    const booking = await this.book(key, card === 'tok_declined' ? 'decline' : 'charge', request);
+    const kind = card === 'tok_declined' ? 'decline' : 'charge';
+    const booking = await this.book(key, kind, request, card === 'tok_slow' ? SLOW_CARD_MS : 0);
     if (booking.isNew) {
-      if (card === 'tok_flaky') throw new ProcessorUnavailableError();
-      if (card === 'tok_slow') await sleep(SLOW_CARD_MS);
+      if (card === 'tok_flaky') throw unavailable();
       if (card === 'tok_webhook_first') await this.announceSettlement(booking.id, paymentId);
     }
     return verdictOf(booking);
@@ -103,13 +102,24 @@ export class SimulatedProcessor implements OnApplicationShutdown {
     return this.pool.end();
   }
 
-  private async book(key: string, kind: Booking['kind'], request: object): Promise<Booking> {
+  /** A first call runs for `workMs` more once it is booked, whatever becomes of its caller. */
+  private async book(
+    key: string,
+    kind: Booking['kind'],
+    request: object,
+    workMs = 0,
+  ): Promise<Booking> {
     await this.travel();
-    const [booked] = await this.query(BOOK, [key, request, kind]);
+    const [booked] = await this.query(BOOK, [key, request, kind, workMs]);
     const booking = booked ?? (await this.query(FIND, [key, request]))[0];
+    if (booked && workMs > 0) await sleep(workMs);
     await this.travel();
-    if (booking.isSameRequest || kind === 'void' || booking.kind === 'void') return booking;
-    throw new Error(`The processor refused the key ${key}: it was used with other parameters.`);
+    if (booked || kind === 'void' || booking.kind === 'void') return booking;
+    if (!booking.isSameRequest) {
+      throw new ProcessorError(400, 'key_reused', `The key ${key} was used with other parameters.`);
+    }
+    if (!booking.isRunning) return booking;
+    throw new ProcessorError(409, 'key_in_use', `The first call with the key ${key} still runs.`);
   }
 
   /** The way to the processor, or back. */
@@ -122,7 +132,7 @@ export class SimulatedProcessor implements OnApplicationShutdown {
       return (await this.pool.query<Booking>(sql, values)).rows;
     } catch (error) {
       this.logger.error(String(error));
-      throw new ProcessorUnavailableError(error);
+      throw unavailable(error);
     }
   }
 

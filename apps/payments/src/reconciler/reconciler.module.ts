@@ -7,6 +7,5 @@ import { Reconciler } from './reconciler.js';
 @Module({
   imports: [PaymentsModule, ProcessorModule, RefundsModule],
   providers: [Reconciler],
-  exports: [Reconciler],
 })
 export class ReconcilerModule {}

@@ -4,7 +4,11 @@ import {
   type OnApplicationBootstrap,
   type OnModuleDestroy,
 } from '@nestjs/common';
-import { IdempotencyService, type UnfinishedOperation } from 'nestjs-idempotency-keys';
+import {
+  IdempotencyService,
+  type Settlement,
+  type UnfinishedOperation,
+} from 'nestjs-idempotency-keys';
 import { exhaustMap, interval, type Subscription } from 'rxjs';
 import { Config } from '../config.js';
 import { PaymentsService, type Order } from '../payments/payments.service.js';
@@ -12,9 +16,7 @@ import { CANCELED } from '../processor/processor.types.js';
 import { SimulatedProcessor } from '../processor/simulated-processor.js';
 import { RefundsService, type Reservation } from '../refunds/refunds.service.js';
 
-const LONGEST_PAUSE_MS = 60_000;
-
-/** Brings the books up to date for payments and refunds whose client never came back. */
+/** Settles what cannot be resumed: operations that have expired, or that an earlier version began. */
 @Injectable()
 export class Reconciler implements OnApplicationBootstrap, OnModuleDestroy {
   private readonly logger = new Logger(Reconciler.name);
@@ -29,9 +31,8 @@ export class Reconciler implements OnApplicationBootstrap, OnModuleDestroy {
   ) {}
 
   onApplicationBootstrap(): void {
-    const { reconcileAfterMs } = this.config;
-    this.schedule = interval(Math.min(reconcileAfterMs, LONGEST_PAUSE_MS))
-      .pipe(exhaustMap(() => this.reconcile(reconcileAfterMs).catch(this.report)))
+    this.schedule = interval(this.config.resumeAfterMs)
+      .pipe(exhaustMap(() => this.reconcile().catch(this.report)))
       .subscribe();
   }
 
@@ -39,41 +40,31 @@ export class Reconciler implements OnApplicationBootstrap, OnModuleDestroy {
     this.schedule?.unsubscribe();
   }
 
-  /** Safe beside a retry of the same operation, and beside the reconcilers of other instances. */
-  async reconcile(olderThanMs: number): Promise<void> {
-    for (const operation of await this.allUnfinished(olderThanMs)) {
-      if (this.schedule?.closed) return;
-      await this.resolve(operation).catch(this.report);
-    }
+  private async reconcile(): Promise<void> {
+    const olderThanMs = this.config.resumeAfterMs;
+    let after: UnfinishedOperation | undefined;
+    do {
+      const page = await this.idempotency.unfinished({ olderThanMs, after });
+      for (const operation of page) {
+        if (this.schedule?.closed) return;
+        if (operation.resumable && operation.expiresAt > new Date()) continue;
+        await this.idempotency.settle(operation, this.settle).catch(this.report);
+      }
+      after = page.at(-1);
+    } while (after);
   }
 
-  /** Resolved operations stay listed until they expire, and must not hide the newer ones. */
-  async allUnfinished(olderThanMs: number): Promise<UnfinishedOperation[]> {
-    const all: UnfinishedOperation[] = [];
-    for (;;) {
-      const page = await this.idempotency.unfinished({ olderThanMs, after: all.at(-1) });
-      if (page.length === 0) return all;
-      all.push(...page);
-    }
-  }
-
-  private async resolve(operation: UnfinishedOperation): Promise<void> {
-    const [first, call] = operation.steps;
-    // No retry starts after the expiry, and the last one that did is over a timeout later.
-    const isOver = Date.now() > operation.expiresAt.getTime() + this.config.requestTimeoutMs;
-
-    // With no call begun there is no key to void, so only the expiry rules out a late call.
-    if (first?.finishedAt && (call || isOver)) {
-      // run() gives the writes one transaction, and skips what an earlier round has resolved.
-      await this.idempotency.run({ consumer: 'reconciler', key: first.key }, async () => {
-        const verdict = call ? await this.processor.findOrVoid(call.key) : CANCELED;
-        if (first.name === 'order') await this.payments.record(first.result as Order, verdict);
-        else await this.refunds.record(first.result as Reservation, verdict);
-      });
-    }
-    // Not sooner: a late retry of a forgotten key would be a new payment.
-    if (isOver) await this.idempotency.forget(operation);
-  }
+  /** It holds the key's lock, and its writes commit with the answer that a late retry gets. */
+  private readonly settle = async ({ steps }: UnfinishedOperation): Promise<Settlement> => {
+    const [first, call] = steps;
+    if (!first.finishedAt) return { status: 402, body: { status: CANCELED.status } };
+    const verdict = call ? await this.processor.findOrVoid(call.key) : CANCELED;
+    const body =
+      first.name === 'order'
+        ? await this.payments.record(first.result as Order, verdict)
+        : await this.refunds.record(first.result as Reservation, verdict);
+    return { status: verdict.status === 'succeeded' ? 201 : 402, body };
+  };
 
   private readonly report = (error: unknown): void => {
     this.logger.error(`Could not reconcile, and will try again: ${String(error)}`);

@@ -37,13 +37,17 @@ export class RefundsService {
     return { id: refund.id, chargeId: payment.chargeId, currency: payment.currency };
   }
 
-  /** The request and the reconciler may each bring the verdict. The first one books it. */
+  get(id: string): Promise<Refund> {
+    return this.refunds.findOneByOrFail({ id });
+  }
+
+  /** Books a pending refund, or gives its amount back to the payment. */
   async record({ id, currency }: Reservation, verdict: Verdict): Promise<Refund> {
     const { affected } = await this.refunds.update(
       { id, status: 'pending' },
       { status: verdict.status, processorRefundId: verdict.id },
     );
-    const refund = await this.refunds.findOneByOrFail({ id });
+    const refund = await this.get(id);
     if (!affected) return refund;
 
     const { paymentId, amount, status } = refund;
