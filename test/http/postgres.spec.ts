@@ -1,3 +1,3 @@
-import { httpSuite } from './suite/index.js';
+import { httpSuite } from './all.suite.js';
 
 httpSuite();

@@ -1,5 +1,5 @@
 import { RedisStore } from 'nestjs-idempotency-keys/redis';
-import { httpSuite } from '../http/suite/index.js';
+import { httpSuite } from '../http/all.suite.js';
 import { useRedis } from '../support/redis.js';
 
 const redis = useRedis();

@@ -1,8 +1,8 @@
 import { RedisStore } from 'nestjs-idempotency-keys/redis';
 import { useRedis } from '../support/redis.js';
-import { erasureTests } from './erasure.js';
+import { erasureTests } from './erasure.suite.js';
 import { rawRecordsOf, useFleet } from './fleet.js';
-import { sealingTests } from './sealing.js';
+import { sealingTests } from './sealing.suite.js';
 
 const redis = useRedis();
 const store = () => new RedisStore(redis.client);
