@@ -77,6 +77,24 @@ describe('a silent lock connection', () => {
     await until(async () => (await other.locks()) === 0);
   }, 30_000);
 
+  test('whose session is gone lets no small write through for a key that another has taken', async () => {
+    const [other, first, second] = [await oneApp(), gate(), gate()];
+    const proxy = await proxyTo(other);
+    const t = await oneApp({ database: other.database, typeorm: { url: proxy.url } });
+    t.script.handler = () => first.pass().then(() => Promise.reject(new ForbiddenException()));
+    other.script.handler = ({ charges }) => second.pass().then(() => charges.save({}));
+    const loser = t.post('/run', { key: 'k' });
+    await first.reached;
+    proxy.silence('idempotency locks');
+    await other.sql(`SELECT pg_terminate_backend(pid) FROM ${HERE}
+      AND pid IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')`);
+    const winner = other.post('/run', { key: 'k' });
+    await second.reached;
+    first.open();
+    const lost = await loser.finally(second.open);
+    expect(statuses([lost, await winner])).toEqual([503, 201]);
+  });
+
   test('is not suspected while the key table is locked', async () => {
     const [t, held] = [await oneApp(), gate()];
     const holders = () =>
@@ -113,8 +131,12 @@ test("a write that waits for one key's row holds up no other key's", async () =>
   const release = await t
     .sql(`UPDATE idempotency_keys SET expires_at = now()`)
     .then(() => inOtherTransaction(t, 'SELECT FROM idempotency_keys FOR UPDATE'));
-  const blocked = refuse('blocked');
-  const others = await many(10, () => refuse(newKey())).finally(release);
+  // They end together, and so share a commit.
+  const held = gate();
+  t.script.handler = (request) => held.pass().then(() => refuseOrStep(request));
+  const [blocked, answers] = [refuse('blocked'), many(10, () => refuse(newKey()))];
+  await until(() => t.script.runs === 12).then(held.open);
+  const others = await answers.finally(release);
   expect(statuses([await blocked, ...others])).toEqual(Array(11).fill(403));
 });
 
