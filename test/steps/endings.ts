@@ -1,5 +1,5 @@
-import { HttpException, UseInterceptors } from '@nestjs/common';
-import { retry } from 'rxjs';
+import { HttpException, UseFilters, UseInterceptors } from '@nestjs/common';
+import { catchError, retry } from 'rxjs';
 import { oneApp } from '../support/suite.js';
 import { TcpProxy } from '../support/tcp-proxy.js';
 import { gate, until } from '../support/waiting.js';
@@ -82,6 +82,71 @@ export function endings() {
     const statuses = [];
     while (statuses.length < 3) statuses.push((await t.post('/passthrough', address)).status);
     expect([statuses, await t.count('seats')]).toEqual([[500, 502, 201], 2]);
+  });
+
+  describe('an undo follows the answer that the client would get', () => {
+    const references = async (t) =>
+      (await t.sql('SELECT reference FROM charges ORDER BY id')).map(({ reference }) => reference);
+    const reserving = (end) => async (context) => {
+      const write = (reference) => context.charges.save({ reference });
+      await context.idempotency.step('stock', () => write('stock'), { undo: () => write('undo') });
+      await write('last');
+      return end(context);
+    };
+
+    test.each([
+      ['/passthrough', ({ response }) => void response.status(402)],
+      ['/res', ({ response }) => void response.status(402).json({})],
+    ])('a 4xx that %s returns keeps its writes, and is undone', async (path, end) => {
+      const t = await oneApp();
+      t.script.handler = reserving(end);
+      expect([
+        (await t.post(path, address)).status,
+        (await t.post(path, address)).replayed,
+      ]).toEqual([402, true]);
+      expect(await references(t)).toEqual(['stock', 'last', 'undo']);
+    });
+
+    test("a filter's 4xx is undone beside an interceptor's audit row, unless storeIf refuses it", async () => {
+      const filter = {
+        catch: ({ code }, host) => host.switchToHttp().getResponse().status(code).json({}),
+      };
+      const audit = (error) =>
+        t.dataSource
+          .query('INSERT INTO charges (reference) VALUES ($1)', [`audit ${error.code}`])
+          .then(() => Promise.reject(error));
+      const t = await oneApp({
+        route: { storeIf: ({ status }) => status === 410 },
+        decorators: [
+          UseFilters(filter),
+          UseInterceptors({ intercept: (_, next) => next.handle().pipe(catchError(audit)) }),
+        ],
+      });
+      for (const code of [404, 410]) {
+        t.script.handler = reserving(() =>
+          Promise.reject(Object.assign(new Error('Sold out'), { code })),
+        );
+        expect((await t.post('/run', address)).status).toBe(code);
+      }
+      expect(await references(t)).toEqual(['stock', 'audit 404', 'audit 410', 'undo']);
+    });
+  });
+
+  test('a retry that reads large results holds up no other key', async () => {
+    const { database } = await oneApp();
+    const proxy = await TcpProxy.start(database.url);
+    const t = await oneApp({ database: { ...database, url: proxy.url } });
+    t.script.handler = async ({ idempotency, body, run }) => {
+      if (body) await idempotency.step('large', () => 'x'.repeat(3_000_000));
+      if (run === 1) throw new Error('A passing fault');
+    };
+    await t.post('/run', { ...address, body: {} });
+    const stalled = proxy.stallAfter(1_000_000);
+    const retried = t.post('/run', { ...address, body: {} });
+    const goOn = await stalled;
+    const other = await t.post('/run').finally(goOn);
+    expect([other.status, (await retried).status]).toEqual([201, 201]);
+    await t.close().then(() => proxy.stop());
   });
 
   test('a hundred steps each commit, and each can catch a failed statement', async () => {

@@ -202,6 +202,15 @@ test("undos and a resumed method keep the request's settings, and undos its asyn
   ]);
 });
 
+test("a method's call is stored by the commit that starts its first step", async () => {
+  const shop = await oneShop();
+  await shop.abandon('k', 'order');
+  const commits =
+    'SELECT xmin::text FROM idempotency_steps UNION ALL SELECT xmin::text FROM idempotency_keys';
+  const rows = await shop.sql(commits);
+  expect(rows).toEqual(Array(3).fill(rows[0]));
+});
+
 test('under encryption, nothing of the arguments, the result or the failure is stored in the clear', async () => {
   const shop = await oneShop({
     options: { encryption: { keys: [Buffer.alloc(32).toString('base64')] } },

@@ -1,3 +1,4 @@
+import { Exclude } from 'class-transformer';
 import { gate, sleep } from '../support/waiting.js';
 import { failOnceAt } from './checkout.js';
 import { addressOf, PAID, UNDONE } from './shop.js';
@@ -29,6 +30,16 @@ export function settleTests(t) {
     ]);
     expect((await shop.order(id, 5)).status).toBe(422);
     await t.expectRows(['order', 'stock', 'restocked']);
+  });
+
+  test('the answer of settle() hides what is marked @Exclude()', async () => {
+    class Receipt {
+      id = 7;
+      @Exclude() cardNumber = '4242';
+    }
+    await t.shop.abandon(t.id);
+    await settle(() => ({ status: 201, body: new Receipt() }));
+    expect((await t.shop.order(t.id)).text).toBe('{"id":7}');
   });
 
   test('an expired operation that is settled is not captured again, for another ttlMs', async () => {

@@ -1,5 +1,5 @@
 import { RequestMethod, type Type } from '@nestjs/common';
-import { MetadataScanner, type ModulesContainer } from '@nestjs/core';
+import { MetadataScanner, type DiscoveryService } from '@nestjs/core';
 import { isSafeMethod } from '../http/route.js';
 import type { IdempotentOptions } from '../core/options.js';
 import { cannotProtect, type Handler } from '../transport/handler.js';
@@ -12,10 +12,10 @@ const USE_RUN =
   'in a BullMQ processor, run(jobKey(job), work).';
 
 /** Every method of every controller and decorated resolver. Throws where the decorator would do nothing. */
-export function findHandlers(modules: ModulesContainer): Handler[] {
-  assertNoDecoratedProvider(modules);
-  const controllers = controllersOf(modules);
-  return [...new Set([...controllers, ...resolversOf(modules)])].flatMap((type) => {
+export function findHandlers(discovery: DiscoveryService): Handler[] {
+  assertNoDecoratedProvider(discovery);
+  const controllers = controllersOf(discovery);
+  return [...new Set([...controllers, ...resolversOf(discovery)])].flatMap((type) => {
     const methods = methodsOf(type, controllers.has(type));
     if (Reflect.hasOwnMetadata(IDEMPOTENT, type) && !methods.some(({ options }) => options)) {
       const why = controllers.has(type)
@@ -28,37 +28,31 @@ export function findHandlers(modules: ModulesContainer): Handler[] {
 }
 
 /** Sees the classes behind factories and values only once they exist, so it is called twice. */
-export function assertNoDecoratedProvider(modules: ModulesContainer): void {
-  const wired = new Set([...controllersOf(modules), ...resolversOf(modules)]);
-  for (const module of modules.values()) {
-    for (const { instance, metatype } of module.providers.values()) {
-      const prototype = (instance ? Object.getPrototypeOf(instance) : metatype?.prototype) as
-        object | null;
-      const type = prototype?.constructor as Type | undefined;
-      if (typeof type !== 'function' || wired.has(type)) continue;
-      const label = decoratedPartOf(type);
-      if (!label) continue;
-      if (isResolver(type)) {
-        throw cannotProtect(
-          label,
-          'provide the resolver as a class, not by useFactory or useValue.',
-        );
-      }
-      const where = label === type.name ? 'a controller' : 'in a controller';
-      throw cannotProtect(label, `it is not ${where}. ${USE_RUN}`);
+export function assertNoDecoratedProvider(discovery: DiscoveryService): void {
+  const wired = new Set([...controllersOf(discovery), ...resolversOf(discovery)]);
+  for (const { instance, metatype } of discovery.getProviders()) {
+    const prototype = (instance ? Object.getPrototypeOf(instance) : metatype?.prototype) as
+      object | null;
+    const type = prototype?.constructor as Type | undefined;
+    if (typeof type !== 'function' || wired.has(type)) continue;
+    const label = decoratedPartOf(type);
+    if (!label) continue;
+    if (isResolver(type)) {
+      throw cannotProtect(label, 'provide the resolver as a class, not by useFactory or useValue.');
     }
+    const where = label === type.name ? 'a controller' : 'in a controller';
+    throw cannotProtect(label, `it is not ${where}. ${USE_RUN}`);
   }
 }
 
-function controllersOf(modules: ModulesContainer): Set<Type> {
-  const wrappers = [...modules.values()].flatMap((module) => [...module.controllers.values()]);
-  return new Set(wrappers.map((wrapper) => wrapper.metatype as Type));
+function controllersOf(discovery: DiscoveryService): Set<Type> {
+  return new Set(discovery.getControllers().map((wrapper) => wrapper.metatype as Type));
 }
 
 /** Nest creates a provider's interceptors only if it is given as a class. */
-function resolversOf(modules: ModulesContainer): Type[] {
-  return [...modules.values()]
-    .flatMap((module) => [...module.providers.values()])
+function resolversOf(discovery: DiscoveryService): Type[] {
+  return discovery
+    .getProviders()
     .flatMap(({ metatype, inject }) => (metatype && !inject ? (metatype as Type) : []))
     .filter((type) => decoratedPartOf(type) && isResolver(type));
 }

@@ -6,7 +6,12 @@ import {
   type NestInterceptor,
   type OnModuleInit,
 } from '@nestjs/common';
-import { ApplicationConfig, HttpAdapterHost, ModulesContainer } from '@nestjs/core';
+import {
+  ApplicationConfig,
+  DiscoveryService,
+  HttpAdapterHost,
+  ModulesContainer,
+} from '@nestjs/core';
 import type { Observable } from 'rxjs';
 import { Engine } from '../core/engine.js';
 import { describeMutation } from '../graphql/mutation.js';
@@ -50,10 +55,11 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
     @Inject(MODULE_OPTIONS) options: IdempotencyModuleOptions,
     @Inject(Engine) engine: Engine,
     @Inject(ApplicationConfig) config: ApplicationConfig,
-    @Inject(ModulesContainer) private readonly modules: ModulesContainer,
+    @Inject(ModulesContainer) modules: ModulesContainer,
+    @Inject(DiscoveryService) private readonly discovery: DiscoveryService,
     @Inject(HttpAdapterHost) private readonly adapterHost: HttpAdapterHost,
   ) {
-    const handlers = findHandlers(modules);
+    const handlers = findHandlers(discovery);
     for (const handler of handlers) {
       if (!handler.options) continue;
       placeInterceptors(handler, lastInterceptor);
@@ -82,7 +88,7 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
   }
 
   onModuleInit(): void {
-    assertNoDecoratedProvider(this.modules);
+    assertNoDecoratedProvider(this.discovery);
     holdFastifyAnswers(this.adapterHost.httpAdapter);
   }
 
