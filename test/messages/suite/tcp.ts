@@ -131,12 +131,15 @@ export function tcpTests() {
 
   test.each([
     ['failed', catchError(() => of('fine')), () => Promise.reject(new Error('No'))],
-    ['is still running', timeout({ first: 300, with: () => of('fine') }), () => gate().pass()],
+    ['is still running', timeout({ first: 300, with: () => of('fine') }), (held) => held.pass()],
   ])('an interceptor cannot commit for a handler that %s', async (_, operator, rest) => {
     const decorators = [UseInterceptors({ intercept: (_, next) => next.handle().pipe(operator) })];
-    const t = await startTcp([replying({ decorators, handler: ({ save }) => save().then(rest) })]);
+    const held = gate();
+    const handler = ({ save }) => save().then(() => rest(held));
+    const t = await startTcp([replying({ decorators, handler })]);
     expect(await t.ask(m1)).toMatchObject({ status: 'error' });
     expect([await t.charges(), await t.records()]).toEqual([0, 0]);
+    held.open();
   });
 
   test('a timeout rolls back, and the same id can run again', async () => {
