@@ -13,7 +13,7 @@ const APART = {
 /** What a pooler can affect: locks, sessions and connections. The long form sends it all the rest too. */
 const THROUGH_PGBOUNCER = [
   '**/*.pgbouncer.spec.ts',
-  '{load,steps}/*.spec.ts',
+  '{layers,load,steps}/*.spec.ts',
   'existing/{context,local-state,queries}.spec.ts',
   'faults/{deployments,faults}.spec.ts',
   'format/format.spec.ts',

@@ -162,7 +162,8 @@ export class Execution {
   afterCommit(callback: () => unknown): void {
     const start = (): void =>
       this.engine.runInBackground('An afterCommit callback', () =>
-        this.run(() => enterScope(DETACHED, callback)),
+        // A lazy query, such as Prisma's, runs where it is awaited.
+        this.run(() => enterScope(DETACHED, async () => await callback())),
       );
     // What an interceptor writes after a failure is committed too, but the request is not.
     if (this.unitOfWork)

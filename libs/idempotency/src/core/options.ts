@@ -47,7 +47,7 @@ export interface SharedOptions extends LimitOptions {
 }
 
 export interface IdempotentOptions extends SharedOptions {
-  /** A stable name for a scope that no client's id can reach. Default for messages: `Class.method`. */
+  /** A stable name for a scope that no client's id can reach. A message handler needs one. */
   consumer?: string;
 }
 

@@ -34,8 +34,11 @@ async function openOnPool(
   const check = store.begin({ timeoutMs: CLIENT_CHECK_TIMEOUT_MS, mayJoin: false });
   try {
     await check.attempt(() => joinClients({ pool, clients }, store.requests, providers));
-  } finally {
+  } catch (error) {
     check.discard();
+    await store.close();
+    throw error;
   }
+  check.discard();
   return store;
 }

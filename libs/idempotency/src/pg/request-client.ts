@@ -25,7 +25,8 @@ export class RequestClient extends EventEmitter {
   private readonly send: Query;
   private readonly checkout = new AsyncResource('RequestClient');
   /** A `transaction()` call has checked it out, and not the app's own code. */
-  private readonly isCallers = TransactionCall.current()?.state === 'new';
+  private readonly isInCall = TransactionCall.current()?.state === 'new';
+  /** Its latest statement, until that has ended. */
   private latest?: Promise<unknown>;
   /** A real client, for what it sends after the request's commit. */
   private real?: ReturnType<PgPool['connect']>;
@@ -54,7 +55,10 @@ export class RequestClient extends EventEmitter {
       this.requests.current ? this.run(call) : this.checkout.runInAsyncScope(() => this.run(call));
     // As in pg, statements keep their order. In a transaction() call, the nested ones take turns.
     const result = this.latest?.then(run, run) ?? run();
-    if (!this.isCallers) this.latest = result;
+    if (!this.isInCall) {
+      const forget = (): unknown => this.latest === result && (this.latest = undefined);
+      (this.latest = result).then(forget, forget);
+    }
     return settle(result, call.callback)!;
   }
 
@@ -77,7 +81,7 @@ export class RequestClient extends EventEmitter {
     if (this.real || this.session.hasOutlivedRequest) return this.sendOnPool(query, values);
     const { verb, ending, savepoint } = COMMAND.exec(text)?.groups ?? {};
     if (verb) return this.control(verb.toUpperCase(), call);
-    const nested = savepoint && this.isCallers && TransactionCall.current();
+    const nested = savepoint && this.isInCall && TransactionCall.current();
     if (nested && (ending ? nested.savepoint === savepoint : nested.state === 'new'))
       return this.nest(nested, savepoint, ending);
     return this.send(query, values);
@@ -100,7 +104,7 @@ export class RequestClient extends EventEmitter {
     const level = LEVEL.exec(text)?.[1].toUpperCase().replace(/\s+/, ' ') as IsolationLevel;
     if (verb === 'SET' || session.isInTransaction) session.assertIsolation(level);
     else {
-      if (this.isCallers) TransactionCall.current()!.state = 'open';
+      if (this.isInCall) TransactionCall.current()!.state = 'open';
       if (!(await session.begin(level))) return this.sendOnPool(query, values);
     }
     if (/\bonly\b/i.test(text)) await this.send('SET TRANSACTION READ ONLY');

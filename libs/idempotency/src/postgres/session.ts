@@ -172,7 +172,7 @@ export class Session {
     if (forgotten?.frame.state !== 'open') return undefined;
     const { transaction, frame } = forgotten;
     transaction.state.markRollbackOnly(
-      new Error('A query runner was released in mid-transaction.'),
+      new Error('A query runner or client was released in mid-transaction.'),
     );
     return transaction.undo(frame);
   }

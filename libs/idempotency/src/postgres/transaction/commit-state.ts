@@ -49,6 +49,11 @@ export class CommitState {
     (this.aborted ??= new Set()).add(frame);
   }
 
+  /** Its owner goes back to a savepoint of its own, from before the failure. */
+  recover(frame: Frame): void {
+    this.aborted?.delete(frame);
+  }
+
   isAborted(frame: Frame | undefined): boolean {
     return !!frame && !!this.aborted?.has(frame);
   }
@@ -89,6 +94,6 @@ export function inFailedTransaction(): Error {
 export function overlap(how: string): Error {
   return new Error(
     `Inner transactions overlapped: ${how}. They share the request's connection, where locks ` +
-      'cannot keep them apart. Use dataSource.transaction(), whose calls take turns.',
+      'cannot keep them apart. Run them one after another, or use transaction(), whose calls take turns.',
   );
 }

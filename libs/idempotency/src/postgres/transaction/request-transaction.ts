@@ -53,7 +53,8 @@ export class RequestTransaction {
     const { stack, hooks } = this;
     hooks.onStatement(statement);
     if (statement.kind === 'control') {
-      const advice = "would end the request's transaction. Use dataSource.transaction().";
+      const advice =
+        "would end the request's transaction. Use transaction(), or send it alone on a client of the pool.";
       throw this.state.markRollbackOnly(new Error(`A raw BEGIN, COMMIT or ROLLBACK ${advice}`));
     }
     const enqueue = (home: Frame): Promise<unknown> => {

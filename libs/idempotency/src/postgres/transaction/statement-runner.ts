@@ -79,7 +79,7 @@ export class StatementRunner {
     } catch (error) {
       this.lastWasFault = this.isFault(error);
       if (sqlState(error)) {
-        if (!guard && own) state.abort(own);
+        if (own) state.abort(own);
         else if (!guard) state.fail(top, error as Error);
         await this.undo(guard ?? own ?? top, error);
       } else if (guard) savepoints.release(guard);
@@ -107,7 +107,9 @@ export class StatementRunner {
   }
 
   /** Returns the inner transactions that the statement runs in without being a part of them. */
-  private admit(home: Frame, top: Frame, { kind, own }: AppStatement): Frame[] {
+  private admit(home: Frame, top: Frame, { kind, own, sql }: AppStatement): Frame[] {
+    const goesBack = kind === 'savepoint' && own?.hasSavepoints && /^\s*ROLLBACK\b/i.test(sql);
+    if (goesBack) this.state.recover(own);
     if (this.state.isAborted(own)) throw inFailedTransaction();
     const failure = this.state.failureIn(top);
     if (failure) throw failure;
@@ -124,7 +126,7 @@ export class StatementRunner {
 function tooManySavepoints(cause: unknown): Error {
   return new Error(
     `A failure could not be undone by itself, because the request had used up its savepoints: ` +
-      `${messageOf(cause)}. To catch it and go on, give that work a dataSource.transaction() of its own.`,
+      `${messageOf(cause)}. To catch it and go on, give that work a transaction() of its own.`,
     { cause },
   );
 }
