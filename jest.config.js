@@ -14,10 +14,10 @@ const APART = {
 const THROUGH_PGBOUNCER = [
   '**/*.pgbouncer.spec.ts',
   '{layers,load,steps}/*.spec.ts',
-  'existing/{context,local-state,queries}.spec.ts',
-  'faults/{deployments,faults}.spec.ts',
+  'existing/{failed-statements,hand-overs,interceptors,late-work,reads,session-state,shared-locks}.spec.ts',
+  'faults/!(read-only).spec.ts',
   'format/format.spec.ts',
-  'postgres/{outcomes,pipeline,store,transactions}.spec.ts',
+  'postgres/!(leaks).spec.ts',
 ];
 
 const { TEST_LONG, TEST_PGBOUNCER } = process.env;

@@ -1,12 +1,12 @@
 import { connect } from 'amqplib';
 import { closeConsumers } from '../support/scripted.consumer.js';
 import { createQueue } from './rabbitmq/queue.js';
-import { acknowledgementTests } from './rabbitmq/acknowledgement.js';
-import { deadLetterTests } from './rabbitmq/dead-letters.js';
-import { guardTests } from './rabbitmq/guards.js';
-import { lifecycleTests } from './rabbitmq/lifecycle.js';
-import { outageTests } from './rabbitmq/outages.js';
-import { retryTests } from './rabbitmq/retries.js';
+import { acknowledgementTests } from './rabbitmq/acknowledgement.suite.js';
+import { deadLetterTests } from './rabbitmq/dead-letters.suite.js';
+import { guardTests } from './rabbitmq/guards.suite.js';
+import { lifecycleTests } from './rabbitmq/lifecycle.suite.js';
+import { outageTests } from './rabbitmq/outages.suite.js';
+import { retryTests } from './rabbitmq/retries.suite.js';
 import { startRabbitMq } from './servers.js';
 
 // One file, because the server takes long to start.
