@@ -1,10 +1,11 @@
 import { ForbiddenException } from '@nestjs/common';
 import { logs } from '../support/app.js';
-import { useApp } from '../support/suite.js';
+import { closeApps, oneApp, useApp } from '../support/suite.js';
 import { sleep, until } from '../support/waiting.js';
 import { schemaFor } from './session-state.schema.js';
 
 const t = useApp({ typeorm: { poolSize: 3 } });
+afterEach(closeApps);
 let role;
 // A pooler would hand a session's setting to its next client.
 const direct = process.env.TEST_PGBOUNCER ? test.skip : test;
@@ -254,6 +255,22 @@ describe('under the decorator', () => {
       return [await read(), await idempotency.outsideTransaction(read)];
     });
     expect(seen).toEqual(['yes', 'yes']);
+  });
+
+  direct('a tenant that the connection had already is carried like any other', async () => {
+    const own = await oneApp({ typeorm: { poolSize: 2 } });
+    const [stale, other] = await Promise.all(
+      [1, 2].map(() => own.dataSource.driver.master.connect()),
+    );
+    await Promise.all([stale.query(`SET app.tenant = 'a'`), other.query(`SET app.tenant = 'b'`)]);
+    // The pool hands out the connection that came back last.
+    other.release();
+    stale.release();
+    own.script.handler = async ({ dataSource, idempotency }) => {
+      await dataSource.query(`SET app.tenant = 'a'`);
+      return idempotency.outsideTransaction(() => setting(dataSource, 'app.tenant'));
+    };
+    expect((await own.post('/run')).text).toBe('a');
   });
 
   test('a role and a variable hold in outsideTransaction()', async () => {

@@ -248,6 +248,7 @@ describe('lock()', () => {
   test.each([
     ['before a step', {}, ({ idempotency }) => idempotency.step('late', swallow), 'before step()'],
     ['at REPEATABLE READ', { isolationLevel: 'REPEATABLE READ' }, swallow, 'protects nothing'],
+    ['at SERIALIZABLE', { isolationLevel: 'SERIALIZABLE' }, swallow, 'protects nothing'],
   ])('is refused %s, where it would not hold', async (_, route, then, reason) => {
     const own = await oneApp({ route });
     own.script.handler = (tools) => tools.idempotency.lock('wallet').then(() => then(tools));

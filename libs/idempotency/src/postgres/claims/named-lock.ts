@@ -15,10 +15,11 @@ function lockIdOf(name: string): number[] {
 /** Waits for the lock of that name, which the calling code's transaction then holds until it ends. */
 export async function takeNamedLock(store: StoreContext, name: string): Promise<void> {
   const current = TransactionContext.current(store);
-  if (current?.transaction.terms.isolationLevel === 'REPEATABLE READ') {
+  const level = current?.transaction.terms.isolationLevel;
+  if (level && !level.startsWith('READ')) {
     throw new Error(
-      'lock() protects nothing at REPEATABLE READ, where reads do not see what its last holder ' +
-        'wrote. Use READ COMMITTED or SERIALIZABLE.',
+      `lock() protects nothing at ${level}, where reads do not see what its last holder wrote. ` +
+        'Use READ COMMITTED.',
     );
   }
   const lock = { query: sql, sql, values: lockIdOf(name), sender: {}, isPlainRead: false };

@@ -6,6 +6,8 @@ import type { LazyTransaction } from '../transaction/lazy-transaction.js';
 import type { Analysis } from './sql-analyzer.js';
 import { ANY_SETTING, effectsOfStatement, type Lifetime, type SqlEffects } from './sql-effects.js';
 
+const MAY_CHOOSE_TENANT = /\.|^(?:search_path|role)$/;
+
 const TEMPORARY_TABLES = `
   SELECT format('pg_temp.%I', relname) FROM pg_class
   WHERE relnamespace = pg_my_temp_schema() AND relkind IN ('r', 'p')`;
@@ -129,7 +131,8 @@ export class SessionState implements SessionHooks {
     if (hasUnnamed) this.lasting.push({ value: '', frame });
     for (const [name, value] of await this.read([...settings.keys()])) {
       const earlier = settings.get(name)!;
-      if (value === earlier) continue;
+      // A pooled connection may have had the same tenant already, which the next one need not have.
+      if (value === earlier && !MAY_CHOOSE_TENANT.test(name)) continue;
       if (!level || this.inner(level).lifetimes.get(name) === 'session') {
         this.lasting.push({ name, value, frame });
       } else {
@@ -171,8 +174,8 @@ export class SessionState implements SessionHooks {
       if (!stillHolds(frame, around)) continue;
       if (!name) {
         throw new Error(
-          'This request made a setting whose name is computed in SQL, so step() and ' +
-            'outsideTransaction() cannot repeat it. Give set_config() the name as a literal or a parameter.',
+          'This request made a setting whose name is computed in SQL, so step(), ' +
+            'outsideTransaction() and late work cannot repeat it. Give set_config() the name as a literal or a parameter.',
         );
       }
       settings.set(name, value);
