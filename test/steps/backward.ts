@@ -135,6 +135,12 @@ export function backwardTests(t) {
     expect(await until(() => t.parts.length && t.parts)).toEqual(['undo order']);
   });
 
+  test('an undo can take a lock', async () => {
+    t.shop.at = (part) => part === 'undo stock' && t.shop.idempotency.lock('stock');
+    expect(await t.shop.order(t.id, 402)).toMatchObject(DECLINED);
+    await t.expectRows(UNDONE);
+  });
+
   test('run() stores the failure of an operation that was undone, and no other', async () => {
     const { shop, id } = t;
     const run = (key, work) =>

@@ -1,4 +1,5 @@
 import { HttpException, UseFilters, UseInterceptors } from '@nestjs/common';
+import pg from 'pg';
 import { catchError, retry } from 'rxjs';
 import { oneApp } from '../support/suite.js';
 import { TcpProxy } from '../support/tcp-proxy.js';
@@ -130,6 +131,37 @@ export function endings() {
       }
       expect(await references(t)).toEqual(['stock', 'audit 404', 'audit 410', 'undo']);
     });
+  });
+
+  test("a handler that fails during a step's commit leaves that step finished, and the app alive", async () => {
+    const audit = async (error) => {
+      await holder.end();
+      await t.dataSource.transaction((manager) => manager.query('INSERT INTO audit VALUES (1)'));
+      await t.dataSource.query('INSERT INTO audit VALUES (2)');
+      throw error;
+    };
+    const t = await oneApp({
+      decorators: [
+        UseInterceptors({ intercept: (_, next) => next.handle().pipe(catchError(audit)) }),
+      ],
+    });
+    await t.sql(`CREATE TABLE audit (n int); CREATE TABLE gate ();
+      CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN LOCK gate; RETURN NULL; END';
+      CREATE CONSTRAINT TRIGGER hold AFTER INSERT ON charges INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION hold()`);
+    const holder = new pg.Client(t.database.directUrl);
+    await holder.connect();
+    await holder.query('BEGIN; LOCK gate');
+    const isCommitting = () =>
+      t.count(`pg_locks WHERE relation = 'gate'::regclass AND NOT granted`);
+    const save = ({ idempotency, charges }) => idempotency.step('a', () => charges.save({}));
+    t.script.handler = (context) =>
+      Promise.all([
+        save(context),
+        until(isCommitting).then(() => Promise.reject(new Error('Down'))),
+      ]);
+    expect((await t.post('/run', address)).status).toBeGreaterThanOrEqual(500);
+    t.script.handler = save;
+    expect([(await t.post('/run', address)).status, await t.charges()]).toEqual([201, 1]);
   });
 
   test('a retry that reads large results holds up no other key', async () => {

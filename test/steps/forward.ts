@@ -104,6 +104,31 @@ export function forwardTests(t) {
     await t.expectRows(PAID);
   });
 
+  test('a 4xx after a method with undos has returned is refused, resumed or not', async () => {
+    const { shop, id } = t;
+    shop.route = (order, checkout) => checkout(order).then(() => Promise.reject(declined()));
+    expect(refusal(await shop.order(id))).toEqual([500, 'idempotency_misuse']);
+    await resume();
+    expect(refusal(await shop.order(id))).toEqual([500, 'idempotency_misuse']);
+    expect(logs.join()).toContain('Throw it inside that method');
+    await t.expectRows(PAID);
+    shop.method = () => step('charge', () => {});
+    expect((await shop.order(`${id} b`)).status).toBe(402);
+  });
+
+  test("a final failure is undone and kept even if the caller's own is not stored", async () => {
+    const { shop, id } = t;
+    const work = () =>
+      shop.service
+        .checkout({ id })
+        .catch(({ status }) => Promise.reject(new Error(`Got ${status}`)));
+    shop.at = failOnceAt('charge', declined());
+    await expect(shop.idempotency.run(addressOf(id), work)).rejects.toThrow('Got 402');
+    expect([await shop.state(id), await resume()]).toEqual(['resumed', false]);
+    await expect(shop.idempotency.run(addressOf(id), work)).rejects.toThrow('Got 402');
+    await t.expectRows(['order', 'stock', 'undo stock', 'undo order']);
+  });
+
   test('the method gets the same arguments when it resumes, whatever it did to them', async () => {
     const { shop, id } = t;
     const [given, seen] = [

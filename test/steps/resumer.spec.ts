@@ -6,7 +6,7 @@ import { MemoryStore } from 'nestjs-idempotency-keys/testing';
 import { logs } from '../support/app.js';
 import { IS_LONG } from '../support/long-form.js';
 import { gate, until } from '../support/waiting.js';
-import { addressOf, closeShops, oneShop, PAID, UNDONE } from './shop.js';
+import { addressOf, closeShops, declined, oneShop, PAID, UNDONE } from './shop.js';
 
 const eager = { resumeAfterMs: 20 };
 const down = () => Promise.reject(new Error('The processor is down'));
@@ -174,7 +174,7 @@ test('a table of 0.2.0 gets its indexes from the module, or else from a migratio
   expect(await indexes()).toBe(4);
 });
 
-test("undos and a resumed method keep the request's settings, and undos its async context", async () => {
+test("undos, settle() and a resumed method keep the request's settings, and undos its async context", async () => {
   const [tenant, seen] = [new AsyncLocalStorage(), []];
   const intercept = (_, next) => tenant.run('acme', () => next.handle());
   const shop = await oneShop({
@@ -185,7 +185,7 @@ test("undos and a resumed method keep the request's settings, and undos its asyn
     dataSource
       .query(`SELECT set_config('app.tenant', $1, true)`, [order.id])
       .then(() => checkout(order));
-  await shop.abandon('resumed', 'charge', 402);
+  for (const key of ['resumed', 'settled']) await shop.abandon(key, 'charge', 402);
   shop.at = async (part, { id }) => {
     const [{ value }] = await dataSource.query(
       `SELECT current_setting('app.tenant', true) AS value`,
@@ -193,8 +193,12 @@ test("undos and a resumed method keep the request's settings, and undos its asyn
     if (part === 'charge' || part === 'undo order') seen.push([value === id, tenant.getStore()]);
   };
   await shop.idempotency.resume(addressOf('resumed'));
+  await shop.idempotency.settle(addressOf('settled'), () =>
+    shop.write('charge', { id: 'settled' }).then(() => ({ status: 410 })),
+  );
   await shop.order('direct', 402);
   expect(seen).toEqual([
+    [true, undefined],
     [true, undefined],
     [true, undefined],
     [true, 'acme'],
@@ -209,6 +213,38 @@ test("a method's call is stored by the commit that starts its first step", async
     'SELECT xmin::text FROM idempotency_steps UNION ALL SELECT xmin::text FROM idempotency_keys';
   const rows = await shop.sql(commits);
   expect(rows).toEqual(Array(3).fill(rows[0]));
+});
+
+test('a client is never told of a decline that storeIf refuses, only to be charged later', async () => {
+  const filter = {
+    catch: (error, host) =>
+      host
+        .switchToHttp()
+        .getResponse()
+        .status(error.status ?? 422)
+        .json({}),
+  };
+  const shop = await oneShop({
+    route: { storeIf: () => false },
+    setUp: (app) => app.useGlobalFilters(filter),
+  });
+  shop.at = (part, { id }) =>
+    part === 'stock' && (id === 'final' ? Promise.reject(declined()) : down());
+  expect([(await shop.order('final')).status, (await shop.order('mapped')).status]).toEqual([
+    402, 503,
+  ]);
+  shop.at = () => {};
+  for (const key of ['final', 'mapped']) await shop.idempotency.resume(addressOf(key));
+  expect([(await shop.order('final')).status, (await shop.order('mapped')).status]).toEqual([
+    402, 201,
+  ]);
+  expect([await shop.rows('final'), await shop.rows('mapped')]).toEqual([
+    ['order', 'undo order'],
+    PAID,
+  ]);
+  shop.method = () => shop.idempotency.step('charge', () => 'declined');
+  shop.route = (order, checkout) => checkout(order).then(() => Promise.reject(declined()));
+  expect((await shop.order('a value')).status).toBe(402);
 });
 
 test('under encryption, nothing of the arguments, the result or the failure is stored in the clear', async () => {

@@ -1,7 +1,15 @@
 import type { Engine } from './engine.js';
 import { asRefusal, IdempotencyException } from './exception.js';
 import { Execution } from './execution.js';
-import { answerOf, assertMayStand, type Ending, fateOf, isFinal, type StoreIf } from './fate.js';
+import {
+  answerOf,
+  assertMayStand,
+  assertNotFinal,
+  type Ending,
+  fateOf,
+  isFinal,
+  type StoreIf,
+} from './fate.js';
 import { Journal } from './journal.js';
 import { assertSameRequest, type Comparison, KeyReused } from './key-reuse.js';
 import type { Limits } from './limits.js';
@@ -110,16 +118,19 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
       }
     }
 
-    // Store the answer, or let the key go.
+    // Store the answer, or let the key go. A method's final failure is kept even if its route's is not.
     const { answer, error } = ending;
+    const kept = fate === 'release' && unitOfWork?.isFailureFinal !== false && steps?.methodFailure;
+    if (kept) fate = 'store failure';
     if (fate === 'release' || fate === 'abandon') {
+      if (fate === 'release') assertNotFinal(ending, execution);
       execution.phase = 'failed';
       await timedClaim.giveUp(fate === 'abandon' || outlivesRefusal(execution, error));
       return report(execution, { type: 'failed', stored: false, answer, error });
     }
-    steps?.assertAllPassed();
     const method = origin.source === 'resume' ? origin.operation : undefined;
-    const final = earlier ?? { fingerprint, answer: answer!, method };
+    const final = earlier ?? { fingerprint, answer: answer!, method, ...kept };
+    steps?.assertMayStore(final.answer.status);
     execution.phase = fate === 'commit' ? 'committing' : 'failed';
     if (steps?.mustUndo(final.answer.status)) {
       await steps.undos.run(timedClaim, final, fate === 'commit');
@@ -128,7 +139,12 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     if (fate === 'commit') execution.committed();
     if (final.answer.status < 400) warnOfUnknownStep(execution);
     const type = fate === 'commit' ? 'executed' : 'failed';
-    const result = report(execution, { type, stored: !!id, answer: final.answer, error });
+    const result = report(execution, {
+      type,
+      stored: !!id,
+      answer: earlier?.answer ?? answer,
+      error,
+    });
     return earlier ? { ...result, type: 'replayed' } : result;
   } catch (error) {
     // Refused, timed out, or not certainly committed: nothing is known to be stored.

@@ -7,7 +7,7 @@ import { derivedKey } from './identity.js';
 import type { Limits } from './limits.js';
 import type { Origin } from './outcome.js';
 import { DETACHED, enterScope, nearestScope } from './scope.js';
-import type { Claim, RecordId } from './store.js';
+import type { Answer, Claim, RecordId } from './store.js';
 
 /** The part of `Steps` that running code reaches through its execution. */
 export interface StepRunner {
@@ -20,8 +20,8 @@ export interface StepRunner {
   readonly hasBegun: boolean;
   /** A final failure ends this operation even on a transport that otherwise stores none. */
   readonly keepsFailure: boolean;
-  /** What its `@Resumable()` method returned, from the codec. */
-  readonly methodResult?: Buffer;
+  /** Its call of a `@Resumable()` method, with the result or the final failure once there is one. */
+  readonly method?: { name: string; answer?: Answer };
   /** The step that threw in this attempt, if another system may have acted on it. */
   readonly unknownStep?: { name: string; key: string; isFirstTry: boolean };
 }

@@ -48,6 +48,16 @@ export function assertMayStand({ how, answer, error }: Ending, execution: Execut
   throw new IdempotencyException('idempotency_step_unfinished', reason, error);
 }
 
+/** Throws in place of a 4xx that is not stored, where the operation may yet succeed by itself. */
+export function assertNotFinal({ answer, error }: Ending, { steps }: Execution): void {
+  const status = answer?.status ?? 500;
+  if (!steps?.method || !steps.hasBegun || !isClientError(status) || TRY_AGAIN.has(status)) return;
+  // Resuming would only give its route the same result again.
+  if (steps.method.answer?.status === 200 && !steps.method.answer.headers.undos) return;
+  const reason = `A ${status} was not stored, and @Resumable("${steps.method.name}") will be resumed.`;
+  throw new IdempotencyException('idempotency_step_unfinished', reason, error);
+}
+
 /** Whether an error is a verdict on the request, where no filter turns it into an answer. */
 export function isFinal(error: unknown, execution: Execution): boolean {
   const status = statusOf(error) ?? 500;

@@ -1,12 +1,16 @@
 import { IdempotencyException, messageOf, misuse, stepsChanged, tooLarge } from './exception.js';
 import type { Execution, StepOptions, StepRunner, StepWork } from './execution.js';
-import { errorOf, isClientError, isFinal } from './fate.js';
+import { answerOf, errorOf, isClientError, isFinal } from './fate.js';
 import { isScopeName, MAX_ID_LENGTH } from './identity.js';
 import type { Entry, Journal } from './journal.js';
 import type { FinalAnswer } from './notes.js';
+import type { Answer } from './store.js';
 import { Undos } from './undo.js';
 
 const HAS_ENDED = 'its request has ended. Await every step.';
+
+/** Marks the result of a method whose steps have undos. */
+const HAD_UNDOS = { undos: 'yes' };
 
 function cannotBegin(name: string, why: string): Error {
   return misuse(`The step "${name}" cannot begin: ${why}`);
@@ -16,15 +20,16 @@ function cannotBegin(name: string, why: string): Error {
 interface Method {
   name: string;
   args: Buffer;
-  state: 'running' | 'ended' | 'failed for good';
+  hasEnded?: true;
+  /** Its result or its final failure. */
+  answer?: Answer;
 }
 
 /** The rules of steps: how far one attempt has come, and what it may do next. */
 export class Steps implements StepRunner {
   undos: Undos;
   unknownStep?: StepRunner['unknownStep'];
-  methodResult?: Buffer;
-  private method?: Method;
+  method?: Method;
   private passed = 0;
   private running?: string;
   private thrower?: string;
@@ -42,7 +47,12 @@ export class Steps implements StepRunner {
   }
 
   get keepsFailure(): boolean {
-    return !this.undos.isEmpty || this.method?.state === 'failed for good';
+    return !this.undos.isEmpty || !!this.methodFailure;
+  }
+
+  get methodFailure(): Omit<FinalAnswer, 'fingerprint'> | undefined {
+    const { name, answer } = this.method ?? {};
+    return answer && answer.status >= 400 ? { method: name, answer } : undefined;
   }
 
   /** The answer that is due whatever this attempt ends with. A method's is for its route to shape. */
@@ -59,7 +69,7 @@ export class Steps implements StepRunner {
 
   rewind(): void {
     this.passed = 0;
-    this.thrower = this.unknownStep = this.method = this.methodResult = undefined;
+    this.thrower = this.unknownStep = this.method = undefined;
     if (!this.undos.isEmpty) this.undos = new Undos(this.execution, this.journal);
   }
 
@@ -103,7 +113,7 @@ export class Steps implements StepRunner {
     if (journal.resumed && journal.resumed.method !== name) {
       throw execution.refuse(stepsChanged(`was resumed as "${journal.resumed.method}"`));
     }
-    const method: Method = (this.method = { name, args: Buffer.alloc(0), state: 'running' });
+    const method: Method = (this.method = { name, args: Buffer.alloc(0) });
     try {
       const kept = journal.resumed?.answer;
       if (kept && kept.status >= 400) throw errorOf(kept);
@@ -115,22 +125,35 @@ export class Steps implements StepRunner {
       const result =
         kept?.body ?? (await this.encode(await invoke(args), `the result of ${label}`));
       this.stopIfBackward();
-      method.state = 'ended';
-      return await this.orRefuse(() => codec.decode((this.methodResult = result)));
+      const value = await this.orRefuse(() => codec.decode(result));
+      method.answer = kept ?? {
+        status: 200,
+        headers: this.undos.isEmpty ? {} : HAD_UNDOS,
+        body: result,
+      };
+      return value;
     } catch (thrown) {
       const error = this.failure ? errorOf(this.failure.answer) : thrown;
-      method.state = isFinal(error, execution) ? 'failed for good' : 'ended';
+      if (isFinal(error, execution)) method.answer = answerOf(error);
       throw error;
+    } finally {
+      method.hasEnded = true;
     }
   }
 
   /** Storing an answer ends the operation, and would hide what a skipped step has done. */
-  assertAllPassed(): void {
+  assertMayStore(status: number): void {
+    if (isClientError(status) && this.method?.answer?.headers.undos) {
+      throw misuse(
+        `A ${status} followed the return of @Resumable("${this.method.name}"). Throw it inside that ` +
+          'method, or its undos would not run when it is resumed.',
+      );
+    }
     const { entries, resumed } = this.journal;
     const next = entries.at(this.passed);
     const skipped = next?.kind === 'step' ? next.name : !this.method && resumed?.method;
     if (skipped) throw stepsChanged(`began "${skipped}", and this one ended before it`);
-    const running = this.running ?? (this.method?.state === 'running' && this.method.name);
+    const running = this.running ?? (!this.method?.hasEnded && this.method?.name);
     if (!running) return;
     const reason = `The handler ended while the step "${running}" ran. Await every step.`;
     throw new IdempotencyException('idempotency_transaction_failed', reason);
@@ -138,7 +161,7 @@ export class Steps implements StepRunner {
 
   /** A route may catch its method's final failure and answer anything. The operation has still failed. */
   mustUndo(status: number): boolean {
-    const hasFailed = isClientError(status) || this.method?.state === 'failed for good';
+    const hasFailed = isClientError(status) || !!this.methodFailure;
     return !!this.failure || (hasFailed && !this.undos.isEmpty);
   }
 
@@ -159,8 +182,7 @@ export class Steps implements StepRunner {
         `"${running}" is still running. Run steps one after another, and never nested.`) ||
       (thrower && `"${thrower}" threw. Return a decline from it as a value, and branch on that.`) ||
       (isUsed && 'that name has been used. Give each step its own, as in `refund ${item.id}`.') ||
-      (method &&
-        method.state !== 'running' &&
+      (method?.hasEnded &&
         `@Resumable("${method.name}") has ended. Move the step into that method.`);
     if (why) return cannotBegin(name, why);
     return journal.resumed && stepsChanged(`was resumed as "${journal.resumed.method}"`);

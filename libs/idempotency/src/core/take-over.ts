@@ -32,13 +32,12 @@ export async function resume(engine: Engine, id: RecordId): Promise<Result | und
     origin: { source: 'resume', operation: name },
     limits: { ...call.limits, waitMs: 0 },
     settings: call.settings,
-    storeIf: engine.options.storeIf,
     identify: () => ({ id, fingerprint }),
   } as const;
   return takeOver(engine, job, operation, async (execution) => {
     await method(...(engine.codec.decode(call.args) as unknown[]));
-    const body = execution.steps?.methodResult;
-    if (body) return { status: 200, headers: {}, body };
+    const answer = execution.steps?.method?.answer;
+    if (answer && answer.status < 400) return answer;
     throw new Error(`A decorator of @Resumable("${name}") answered in the method's place.`);
   });
 }
@@ -51,11 +50,12 @@ export async function settle(
   const operation = await findOperation(engine, id);
   if (!operation) return undefined;
   const { codec, vault, options } = engine;
-  const { fingerprint } = openOperation(operation, vault);
+  const { call, fingerprint } = openOperation(operation, vault);
   const ttlMs = Math.max(+operation.expiresAt - +operation.steps[0].startedAt, 1);
   const job = {
     origin: { source: 'settle', operation: operation.route },
     limits: { ...limitsOf(options, false), ttlMs, waitMs: 0 },
+    settings: call?.settings,
     identify: () => ({ id, fingerprint }),
   } as const;
   return takeOver(engine, job, operation, async (_, latest) => {

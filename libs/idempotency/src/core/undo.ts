@@ -42,7 +42,7 @@ export class Undos {
     const { settings, inContext = AsyncLocalStorage.snapshot() } = this.handler ?? {};
     const store = await engine.store();
     execution.unitOfWork = store.begin?.({ ...limits, settings, mayJoin: false });
-    [execution.id, execution.phase] = [id, 'running'];
+    [execution.id, execution.claim, execution.phase] = [id, claim.claim, 'running'];
     const undoAll = async (): Promise<void> => {
       for (const { name, work } of lastFirst) {
         const entry =

@@ -120,6 +120,8 @@ export class RequestSteps implements StepLog {
     const { frame } = context;
     try {
       const result = await (this.working = enterScope(context, work));
+      // The handler may have failed while the commit was on its way.
+      if (frame.state !== 'open') return result;
       frame.announce(true);
       transaction.stack.resume(transaction.stack.pop(frame, 'released'));
       return result;
