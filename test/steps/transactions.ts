@@ -76,6 +76,7 @@ export function transactions(t) {
       'a write that looks like a read',
       ({ charges }) => charges.query('WITH w AS (DELETE FROM charges) SELECT 1'),
     ],
+    ['an advisory lock', ({ charges }) => charges.query('SELECT pg_advisory_xact_lock(7)')],
     ['a function that writes', ({ charges }) => charges.query('SELECT lo_create(0)')],
     [
       'a write that is not awaited',

@@ -22,8 +22,13 @@ import { rolledBack } from '../transaction/commit-state.js';
 import type { Tables } from '../tables/tables.js';
 import type { RequestTransaction } from '../transaction/request-transaction.js';
 
-/** Row locks and `lock()` take a transaction id too. */
-const HAS_WRITTEN: Statement = ['SELECT (pg_current_xact_id_if_assigned() IS NOT NULL)::text'];
+/**
+ * Row locks and `lock()` take a transaction id too, but the app's own advisory locks do not. `$1` is
+ * the lock that a borrowed lock connection holds. Where `$2`, a lock may be the session's, and last.
+ */
+const HAS_WRITTEN = `SELECT (pg_current_xact_id_if_assigned() IS NOT NULL OR NOT $2 AND EXISTS (
+  SELECT FROM pg_locks WHERE (locktype, mode, pid) = ('advisory', 'ExclusiveLock', pg_backend_pid())
+    AND (classid::bigint << 32 | objid::bigint)::text <> $1))::text`;
 
 /** What a claim has learned of its key. */
 export interface Found {
@@ -80,7 +85,9 @@ export class RequestSteps implements StepLog {
     }
     await transaction.prepare(caller);
     if (lazy.hasBegun && stack.above().some(({ hasWritten }) => hasWritten)) {
-      const [{ rows }] = await lazy.enqueue(() => lazy.send([HAS_WRITTEN]));
+      const hasSession = String(!!transaction.hooks.session?.mayHaveChanged);
+      const check: Statement = [HAS_WRITTEN, this.found.keyLock.token ?? '', hasSession];
+      const [{ rows }] = await lazy.enqueue(() => lazy.send([check]));
       if (rows[0][0] === 'true') {
         throw misuse(
           'A write or a lock was made before step(), which would commit it on every attempt. ' +
