@@ -19,6 +19,9 @@ const HOLDERS_OF_MANY_KEYS = `
   SELECT FROM pg_locks WHERE locktype = 'advisory'
   GROUP BY pid HAVING count(DISTINCT (classid, objid)) >= ${MANY_KEYS}`;
 
+const RUNNING_CHARGES = `
+  SELECT FROM simulated_processor.operations WHERE runs_until > now() + interval '500 ms'`;
+
 interface Targets {
   sample: SampleProcess;
   postgres: LocalPostgres;
@@ -29,6 +32,18 @@ interface Targets {
 /** Each fault breaks something under load, and mends it. */
 export const FAULTS: Record<string, (targets: Targets) => Promise<void>> = {
   'app killed': ({ sample }) => sample.restart(),
+
+  // The retries reach the processor while its first calls still run, and it answers 409.
+  'app killed during slow charges': async ({ sample, postgres, workload }) => {
+    let isCharging = false;
+    const clients = Array.from({ length: 10 }, async () => {
+      while (!isCharging) await workload.paySlowly(sample.origin);
+    });
+    const killed = repeatUntilFound('A slow charge', () => queryOnce(postgres.url, RUNNING_CHARGES))
+      .finally(() => (isCharging = true))
+      .then(() => sample.restart());
+    await Promise.all([killed, ...clients]);
+  },
 
   'app frozen briefly': ({ sample }) => freeze(sample, REQUEST_TIMEOUT_MS / 3),
 
