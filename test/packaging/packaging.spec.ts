@@ -14,6 +14,7 @@ import {
 } from '../support/outside-install.js';
 import { startRedis } from '../support/redis.js';
 import { GRAPHQL, NEST_10, NEST_11, NEST_12, PG_NATIVE, REDIS_ONLY } from './stacks.js';
+import { describeDrizzleKit, describePrismaApp } from './suite/data-layers.js';
 import { describeRunningApp } from './suite/running-app.js';
 import { describeTarball } from './suite/tarball.js';
 import { buildApp, installedPackages } from './users-app.js';
@@ -87,6 +88,10 @@ describe('an app with pg-native', () => {
   describe('on express', () => describeRunningApp(folder, 'express'));
 });
 
+describe('a Prisma app', () => describePrismaApp(() => ({ workspace, tarball })));
+
+describe('drizzle-kit', describeDrizzleKit);
+
 describe('an app with the Redis store alone', () => {
   let folder, redis, app;
 
@@ -112,6 +117,9 @@ describe('an app with the Redis store alone', () => {
       'graphql',
       'class-transformer',
       'typeorm-transactional',
+      '@prisma/client',
+      'drizzle-orm',
+      'kysely',
     ];
     const installed = await installedPackages(folder);
     expect(optional.filter((name) => installed.includes(name))).toEqual(['ioredis']);

@@ -109,6 +109,25 @@ export const PG_NATIVE = {
   allowScripts: { libpq: true },
 };
 
+/** The checkout's own version, whose schema engine the tests use. */
+const prismaVersion = JSON.parse(readFileSync('node_modules/prisma/package.json', 'utf8')).version;
+
+export const PRISMA = {
+  type: 'module',
+  compilerOptions: nest12Options,
+  // Prisma's script would download that engine.
+  flags: ['--ignore-scripts'],
+  dependencies: {
+    ...nestPackages('12', 'common', 'core', 'platform-express'),
+    '@prisma/adapter-pg': prismaVersion,
+    '@prisma/client': prismaVersion,
+    prisma: prismaVersion,
+    '@types/pg': '8',
+    pg: '8',
+    typescript: '6.0',
+  },
+};
+
 export const REDIS_ONLY = {
   type: 'commonjs',
   // Checks our declarations too: they must name nothing of TypeORM's or pg's.

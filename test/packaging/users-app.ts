@@ -3,20 +3,25 @@ import { join } from 'node:path';
 import { install, LIBRARY, run } from '../support/outside-install.js';
 
 /** Installs a stack and the library into `folder`, and compiles one of the apps here against them. */
-export async function buildApp(folder, source, stack, library) {
-  const { type, dependencies, allowScripts, compilerOptions } = stack;
-  await install(folder, {
-    type,
-    allowScripts,
-    dependencies: { ...dependencies, '@types/node': '20', [LIBRARY]: library },
-    jest: { rootDir: 'src', transform: { '\\.ts$': 'ts-jest' } },
-  });
+export async function buildApp(folder, source, stack, library, generate?) {
+  const { type, dependencies, allowScripts, compilerOptions, flags = [] } = stack;
+  await install(
+    folder,
+    {
+      type,
+      allowScripts,
+      dependencies: { ...dependencies, '@types/node': '20', [LIBRARY]: library },
+      jest: { rootDir: 'src', transform: { '\\.ts$': 'ts-jest' } },
+    },
+    ...flags,
+  );
   await cp(join('test/packaging', source), join(folder, 'src'), { recursive: true });
   const tsconfig = {
     compilerOptions: { ...compilerOptions, rootDir: 'src', outDir: 'dist' },
     exclude: ['**/*.test.ts', 'dist'],
   };
   await writeFile(join(folder, 'tsconfig.json'), JSON.stringify(tsconfig));
+  await generate?.();
   await run(folder, 'node_modules/.bin/tsc');
 }
 
