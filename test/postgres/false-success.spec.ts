@@ -53,7 +53,7 @@ describe.each(PLATFORMS)(
       await expectRefusal('idempotency_transaction_failed', ({ dataSource }) =>
         dataSource.query('COMMIT').catch(() => 'paid'),
       );
-      expect(logs.join()).toMatch(/A raw BEGIN.*dataSource\.transaction\(\)/);
+      expect(logs.join()).toMatch(/A raw BEGIN.*Use transaction\(\)/);
     });
 
     test('the answer is past maxResponseBytes', async () => {
