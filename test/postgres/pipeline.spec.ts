@@ -2,6 +2,7 @@ import pg from 'pg';
 import { sendPipeline } from '../../libs/idempotency/src/postgres/connection/pipeline.js';
 import { createDatabase } from '../support/database.js';
 import { useApp } from '../support/suite.js';
+import { until } from '../support/waiting.js';
 
 describe('one round trip', () => {
   let client;
@@ -109,6 +110,37 @@ describe("the app's own INSERT", () => {
     await warmUp('a int, b int', 1);
     await t.sql(change());
     expect([await insert(2), await t.count(table)]).toEqual([[{ a: 2, b: 7 }], 1]);
+  });
+
+  test('waits for a migration that adds an index and then a column, and does not fail it', async () => {
+    await warmUp('a int, b int', 1);
+    const migration = new pg.Client(t.database.directUrl);
+    await migration.connect();
+    await migration.query(`BEGIN; CREATE INDEX ON ${table} (a)`);
+    const inserted = insert(2);
+    await until(() => t.count(`pg_locks WHERE relation = '${table}'::regclass AND NOT granted`));
+    const altered = migration
+      .query(`ALTER TABLE ${table} ADD c int; COMMIT`)
+      .finally(() => migration.end());
+    const [rows] = await Promise.all([inserted, altered]);
+    expect([rows, await t.count(table)]).toEqual([[{ a: 2, b: null }], 1]);
+  });
+
+  test('does not wait for a partition that it does not write', async () => {
+    await t.sql(`CREATE TABLE ${table} (a int, b int) PARTITION BY LIST (a);
+      CREATE TABLE ${table}_old PARTITION OF ${table} FOR VALUES IN (1);
+      CREATE TABLE ${table}_new PARTITION OF ${table} FOR VALUES IN (2)`);
+    const vacuum = new pg.Client(t.database.directUrl);
+    await vacuum.connect();
+    await vacuum.query(`BEGIN; LOCK ${table}_old`);
+    const isBlocked = () =>
+      t.count(`pg_locks WHERE relation = '${table}_old'::regclass AND NOT granted`);
+    let rows;
+    const inserted = insert(2).then((answer) => (rows = answer));
+    await until(() => rows || isBlocked());
+    const early = rows;
+    await vacuum.end().then(() => inserted);
+    expect(early).toEqual([{ a: 2, b: null }]);
   });
 
   test("follows a domain's new default", async () => {

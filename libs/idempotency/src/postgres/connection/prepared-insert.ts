@@ -25,7 +25,7 @@ const ASSERT_PLAIN_TABLE = `SELECT (1 / bool_and(relkind IN ('r', 'p') AND typty
 interface Insert {
   name: string;
   table: string;
-  guard: Statement;
+  guards: Statement[];
 }
 
 /** By their text. One whose guard has failed stays, as `undefined`, and is never prepared again. */
@@ -40,7 +40,7 @@ export function sendPreparing(client: PgClient, pipeline: Pipeline): Promise<unk
   const names = app && client.connection && preparedNames(client);
   const insert = names && internal[0]?.[0].startsWith('BEGIN') && insertOf(textOf(app.query));
   if (!insert) return sendPipeline(client, pipeline);
-  const guarded = [...internal, insert.guard];
+  const guarded = [...internal, ...insert.guards];
   if (!names.has(insert.name)) guarded.push([ASSERT_PLAIN_TABLE, insert.table]);
   const onResult = (result: unknown): unknown => ((replies.length = internal.length), result);
   const onError = async (error: unknown): Promise<unknown> => {
@@ -74,8 +74,10 @@ function insertOf(text: string): Insert | undefined {
   // A prepared INSERT keeps its parameters' types when a column changes, and misses a new table that
   // hides its own. This reads nothing, but fails in both cases, and for another tenant's table.
   const guard = prepared(`SELECT *, idempotency_${inserts.size}
-    FROM (SELECT) AS nothing LEFT JOIN ${table} AS idempotency_${inserts.size} ON false
+    FROM (SELECT) AS nothing LEFT JOIN ONLY ${table} AS idempotency_${inserts.size} ON false
     WHERE 1 / (to_regclass('${table}') = '${table}'::regclass)::int = 0`);
-  inserts.set(text, { name: `${nameOf(guard)}_insert`, table, guard: [guard] });
+  // The INSERT's own lock comes first. With only the guard's weaker one, it would deadlock a migration.
+  const lock = prepared(`LOCK TABLE ONLY ${table} IN ROW EXCLUSIVE MODE`);
+  inserts.set(text, { name: `${nameOf(guard)}_insert`, table, guards: [[lock], [guard]] });
   return inserts.get(text);
 }
