@@ -208,6 +208,23 @@ describe('on a server of its own', () => {
     expect((await t.post('/run', { body: { refuses: true } })).status).toBe(403);
   });
 
+  test('a request waits for a busy pool when the spare is not let in', async () => {
+    const t = await start(asApp('first', { max: 1 }));
+    await until(() => t.count(LOCKS));
+    const pool = t.dataSource.driver.master;
+    const taken = await pool.connect();
+    await admin('ALTER ROLE app CONNECTION LIMIT 0');
+    cleanUps.push(() => admin('ALTER ROLE app CONNECTION LIMIT -1'));
+    // Each try to connect asks for the password.
+    let tries = 0;
+    pool.options.password = () => (tries++, 'first');
+    let answer;
+    const answered = t.post('/run').then((response) => (answer = response));
+    await until(() => answer || tries > 1);
+    taken.release();
+    expect((await answered).status).toBe(201);
+  });
+
   test.each([
     ["its pool's options", (source) => (source.driver.master.options.password = 'second')],
     [

@@ -138,8 +138,15 @@ export class Pool {
         if (this.working > 0 || !mayBorrow) continue;
         this.isStarved = true;
         this.working++;
-        const loan = await lender.lend().finally(() => this.working--);
-        if (loan) return loan;
+        try {
+          const loan = await lender.lend();
+          if (loan) return loan;
+        } catch {
+          // A full server lets no spare in, but the pool may yet give a connection back.
+          this.isStarved = false;
+        } finally {
+          this.working--;
+        }
       }
     } finally {
       if (!own) abandoned?.resolve();
