@@ -4,7 +4,8 @@ import { mkdtemp, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { Readable } from 'node:stream';
 import { promisify } from 'node:util';
-import { ClassSerializerInterceptor } from '@nestjs/common';
+import { jest } from '@jest/globals';
+import { ClassSerializerInterceptor, HttpException } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
 import axios from 'axios';
 import { Exclude, Expose, instanceToPlain, Transform } from 'class-transformer';
@@ -230,9 +231,10 @@ test('two entities of one name are refused', async () => {
   await expect(codec.encode(new types[0](), 'it')).rejects.toThrow('Another class has its name');
 });
 
-test('a stored class that this instance lacks stops the retry before its handler', async () => {
+test('a stored class that this instance lacks asks for a retry, even if the handler catches it', async () => {
+  const work = jest.fn(() => new Card());
   t.script.handler = async ({ idempotency }) => {
-    await idempotency.step('card', () => new Card());
+    await idempotency.step('card', work).catch(() => Promise.reject(new HttpException('No', 402)));
     throw new Error('A passing fault');
   };
   const key = newKey();
@@ -242,7 +244,7 @@ test('a stored class that this instance lacks stops the retry before its handler
     [key],
   );
   const { status, json } = await t.post('/run', { key });
-  expect([status, json.code, t.script.runs]).toEqual([503, 'idempotency_unavailable', 1]);
+  expect([status, json.code, work.mock.calls.length]).toEqual([503, 'idempotency_unavailable', 1]);
 });
 
 test.each(['swc', 'esbuild', 'tsc'])(
