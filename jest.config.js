@@ -16,7 +16,7 @@ const THROUGH_PGBOUNCER = [
   '{layers,load,steps}/*.spec.ts',
   'existing/{failed-statements,hand-overs,interceptors,late-work,reads,session-state,shared-locks}.spec.ts',
   'faults/!(read-only).spec.ts',
-  'format/format.spec.ts',
+  'format/{format-?,format-2-sealed,vectors}.spec.ts',
   'postgres/!(leaks).spec.ts',
 ];
 

@@ -1,11 +1,11 @@
 import 'reflect-metadata';
 import { inLongForm } from '../support/long-form.js';
 import { useServer } from './server.js';
-import { describeApps } from './suite/apps.js';
-import { describeFormat } from './suite/format.js';
-import { describeKeys } from './suite/keys.js';
-import { describeResults } from './suite/results.js';
-import { describeSteps } from './suite/steps.js';
+import { describeApps } from './apps.suite.js';
+import { describeFormat } from './format.suite.js';
+import { describeKeys } from './keys.suite.js';
+import { describeResults } from './results.suite.js';
+import { describeSteps } from './steps.suite.js';
 
 describe.each([
   { driver: 'Apollo', style: 'code first' },

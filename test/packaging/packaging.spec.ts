@@ -14,9 +14,9 @@ import {
 } from '../support/outside-install.js';
 import { startRedis } from '../support/redis.js';
 import { GRAPHQL, NEST_10, NEST_11, NEST_12, PG_NATIVE, REDIS_ONLY } from './stacks.js';
-import { describeDrizzleKit, describePrismaApp } from './suite/data-layers.js';
-import { describeRunningApp } from './suite/running-app.js';
-import { describeTarball } from './suite/tarball.js';
+import { describeDrizzleKit, describePrismaApp } from './data-layers.suite.js';
+import { describeRunningApp } from './running-app.suite.js';
+import { describeTarball } from './tarball.suite.js';
 import { buildApp, installedPackages } from './users-app.js';
 
 const INSTALL_TIMEOUT_MS = 600_000;

@@ -1,7 +1,7 @@
 import { RedisStore } from 'nestjs-idempotency-keys/redis';
 import { useRedis } from '../support/redis.js';
 import { useApp } from '../support/suite.js';
-import { errorOf } from './misuse.js';
+import { errorOf } from './misuse.suite.js';
 
 const redis = useRedis();
 const t = useApp({ store: () => new RedisStore(redis.client) });

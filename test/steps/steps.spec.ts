@@ -2,11 +2,11 @@ import { MemoryStore } from 'nestjs-idempotency-keys/testing';
 import { newKey } from '../support/http-client.js';
 import { IS_LONG } from '../support/long-form.js';
 import { closeApps, useApp } from '../support/suite.js';
-import { endings } from './endings.js';
-import { misuse } from './misuse.js';
-import { resuming } from './resuming.js';
-import { transactions } from './transactions.js';
-import { unfinished } from './unfinished.js';
+import { endings } from './endings.suite.js';
+import { misuse } from './misuse.suite.js';
+import { resuming } from './resuming.suite.js';
+import { transactions } from './transactions.suite.js';
+import { unfinished } from './unfinished.suite.js';
 
 describe.each([
   ['Postgres', {}],

@@ -3,7 +3,7 @@ import { inLongForm } from '../support/long-form.js';
 import { startShop } from './shop.js';
 import { backwardTests } from './backward.js';
 import { forwardTests } from './forward.js';
-import { settleTests } from './settle.js';
+import { settleTests } from './settle.suite.js';
 
 const encryption = { keys: [Buffer.alloc(32, 1).toString('base64')] };
 
