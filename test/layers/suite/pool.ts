@@ -11,7 +11,9 @@ export function poolTests(t) {
   /** Every form of `query()` and `connect()`. Each callback issues the next statement. */
   async function everyForm() {
     const { pool } = t;
-    await pool.query({ name: 'named', text: INSERT, values: ['a'] });
+    // A pooler's next server may know the name already.
+    const name = process.env.TEST_PGBOUNCER ? undefined : 'named';
+    await pool.query({ name, text: INSERT, values: ['a'] });
     await new Promise((resolve) =>
       pool.query(INSERT, ['b'], () =>
         pool.connect((_, client, release) => {
@@ -46,7 +48,7 @@ export function poolTests(t) {
   });
 
   test('every form of call is undone with the request', async () => {
-    await t.post(() => everyForm().then(decline));
+    expect((await t.post(() => everyForm().then(decline))).status).toBe(400);
     expect(await t.references()).toEqual([]);
   });
 

@@ -58,7 +58,8 @@ export function promiseTests(t) {
   });
 
   test('a retry resumes after the steps that have finished', async () => {
-    let [key, attempts] = [newKey(), 0];
+    const key = newKey();
+    let attempts = 0;
     const handle = async () => {
       await t.idempotency.step('first', () => t.db.insert('a'));
       await t.idempotency.step('second', async () => {
@@ -73,7 +74,8 @@ export function promiseTests(t) {
   });
 
   test('an abandoned operation is resumed, and its decline runs the undo', async () => {
-    let [key, attempts] = [newKey(), 0];
+    const key = newKey();
+    let attempts = 0;
     const handle = async () => {
       const undo = () => t.db.insert('undo');
       await t.idempotency.step('order', () => t.db.insert('order'), { undo });
