@@ -64,6 +64,14 @@ export function prismaTests(t) {
     expect(await t.references()).toEqual(['b']);
   });
 
+  test("a step's Decimal comes back as a string", async () => {
+    const { json } = await t.post(async () => {
+      const rows = await t.idempotency.step('read', () => t.db.sql('SELECT 1.5 AS price'));
+      return [typeof rows[0].price, rows[0].price];
+    });
+    expect(json).toEqual(['string', '1.5']);
+  });
+
   test("one request's reads are still batched", async () => {
     const sent = [];
     const original = t.pool.query;
