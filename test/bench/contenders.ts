@@ -1,4 +1,4 @@
-import { RELEASE } from '../support/released.js';
+import { STEPS } from './jobs.js';
 
 // `protection` names a file in app/protections, `keysIn` the place that holds its keys, and
 // `install` an entry of installs.ts.
@@ -11,7 +11,6 @@ export const POSTGRES = {
 };
 export const REDIS = { name: 'this library, Redis', protection: 'redis', keysIn: 'redis' };
 export const SEALED = { ...POSTGRES, name: 'this library, Postgres, sealed', protection: 'sealed' };
-export const RELEASED = { ...POSTGRES, name: `commit ${RELEASE.slice(0, 7)}`, install: 'release' };
 export const SEPARATE_COMMITS = {
   name: 'separate commits, Postgres',
   protection: 'separate-commits',
@@ -22,10 +21,8 @@ export const DBOS = {
   protection: 'dbos',
   keysIn: 'dbos',
   install: 'dbos',
+  warmUpJob: STEPS,
 };
-
-/** A process of its own, to meet a rival that earlier scenarios have not warmed either. */
-export const fresh = (contender, warmUpJob) => ({ ...contender, warmUpJob });
 
 // The peer's range ends at Nest 10, so whatever it is compared with runs on that install too.
 const onNest10 = (contender) => ({
@@ -41,4 +38,4 @@ export const PEER = onNest10({
 });
 
 export const ON_NEST_12 = [UNPROTECTED, POSTGRES, REDIS, SEPARATE_COMMITS];
-export const ON_NEST_10 = [...[UNPROTECTED, POSTGRES, REDIS].map(onNest10), PEER];
+export const ON_NEST_10 = [...[POSTGRES, REDIS].map(onNest10), PEER];

@@ -2,7 +2,6 @@ import { cp, mkdir, readFile, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { install, LIBRARY, nestPackages } from '../support/outside-install.js';
-import { buildRelease } from '../support/released.js';
 
 export const PEER_VERSION = '1.0.4';
 export const DBOS_VERSION = '5.3.0';
@@ -28,14 +27,14 @@ async function copyLibrary(folder) {
 export const INSTALLS = {
   checkout: async () => ({ folder: APP }),
 
-  release: async () => copyApp(await buildRelease()),
-
   async nest10(workspace) {
     const dependencies = {
       ...nestPackages('10', 'common', 'core', 'platform-express', 'typeorm'),
       '@node-idempotency/nestjs': PEER_VERSION,
       '@node-idempotency/storage-adapter-redis': '1.0.2',
       [LIBRARY]: await copyLibrary(join(workspace, 'library')),
+      'class-transformer': '0.5',
+      'class-validator': '0.14',
       ioredis: '5',
       pg: '8',
       typeorm: '0.3',

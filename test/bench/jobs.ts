@@ -2,6 +2,7 @@
 
 export const WAIT_MS = 300;
 
-export const SLOW = { path: '/slow', waitMs: WAIT_MS };
+export const READ_THEN_SLOW = { path: '/read-then-slow', waitMs: WAIT_MS };
+export const REALISTIC = { path: '/realistic', rowsEach: 2 };
 export const STEPS = { path: '/steps', rowsEach: 2 };
 export const SLOW_STEPS = { ...STEPS, waitMs: WAIT_MS };

@@ -60,7 +60,8 @@ export class Lab {
   }
 
   async warmUp(app) {
-    await app.load({ ...app.contender.warmUpJob, durationMs: this.plan.warmUpMs });
+    const { warmUpMs: durationMs, warmUpRequests: requests } = this.plan;
+    await app.load({ ...app.contender.warmUpJob, durationMs, requests });
     return app;
   }
 

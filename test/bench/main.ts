@@ -2,9 +2,9 @@ import { Lab } from './lab.js';
 import { readPlan } from './plan.js';
 import { bodySize } from './scenarios/body-size.js';
 import { keySize } from './scenarios/key-size.js';
-import { latency } from './scenarios/latency.js';
 import { manyKeys } from './scenarios/many-keys.js';
 import { pruning } from './scenarios/pruning.js';
+import { readHeavy, realistic } from './scenarios/realistic.js';
 import { roundTrips, stepRoundTrips } from './scenarios/round-trips.js';
 import { sealing } from './scenarios/sealing.js';
 import { slow, slowSteps } from './scenarios/slow.js';
@@ -19,7 +19,8 @@ const USUAL = {
   'peer-first-call': throughput.peerFirstCall,
   'peer-replay': throughput.peerReplay,
   slow,
-  latency,
+  realistic,
+  'read-heavy': readHeavy,
   'slow-steps': slowSteps,
   steps,
   'step-round-trips': stepRoundTrips,

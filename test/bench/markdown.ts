@@ -1,4 +1,4 @@
-import { median } from './statistics.js';
+import { halves, median, repeats } from './statistics.js';
 
 /** The first row's keys are the heading. */
 export function table(rows) {
@@ -11,10 +11,9 @@ export const whole = (value) => Math.round(value).toLocaleString('en').replaceAl
 
 export const megabytes = (bytes) => (bytes / 1e6).toFixed(1);
 
-/** The median, with the lowest and highest where there are several. */
-export function withSpread(values) {
-  const [middle, lowest, highest] = [median(values), Math.min(...values), Math.max(...values)].map(
-    (value) => value.toFixed(2),
-  );
-  return values.length > 1 ? `${middle} (${lowest}–${highest})` : middle;
+/** The median, and those of the two halves. */
+export function withHalves(values) {
+  const [middle, first, second] = [median(values), ...halves(values)].map((it) => it.toFixed(2));
+  if (values.length === 1) return middle;
+  return `${middle} (${first}, ${second}${repeats(values) ? '' : ': did not repeat'})`;
 }

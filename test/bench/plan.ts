@@ -1,9 +1,12 @@
 import { parseArgs } from 'node:util';
 
 const FULL = {
-  rounds: 11,
-  turnMs: 500,
-  warmUpMs: 5_000,
+  rounds: 6,
+  maxRounds: 16,
+  turnMs: 750,
+  // The JIT needs about this many requests. A slow contender stops at the time.
+  warmUpRequests: 20_000,
+  warmUpMs: 10_000,
   slowConnections: 200,
   countedRequests: 320,
   storedKeys: 5_000_000,
@@ -12,7 +15,9 @@ const FULL = {
 };
 const QUICK = {
   rounds: 1,
+  maxRounds: 1,
   turnMs: 50,
+  warmUpRequests: 100,
   warmUpMs: 0,
   slowConnections: 20,
   countedRequests: 32,
@@ -24,6 +29,7 @@ const QUICK = {
 /** Enough to see that the app, the installs and the counts still work. */
 const FEW = [
   'first-call',
+  'realistic',
   'peer-replay',
   'slow-steps',
   'step-round-trips',
@@ -34,9 +40,9 @@ const FEW = [
 const usage = (usual, large) => `Usage: npm run bench -- [options]
   --only a,b    Some of: ${[...usual, ...large].join(', ')}
   --large       Adds those that write gigabytes: ${large.join(', ')}
-  --rounds n    Default: ${FULL.rounds}
+  --rounds n    Default: ${FULL.rounds} to ${FULL.maxRounds}, until every median repeats
   --seconds n   Of each contender's turn in a round. Default: ${FULL.turnMs / 1000}
-  --profile     Adds CPU time per request and a profile of the app (Linux)
+  --profile     Adds a profile of the app
   --quick       Checks the counts of a few scenarios, or of all with --large. Its speeds mean nothing`;
 
 /** What to run, from the command line. */
@@ -54,7 +60,7 @@ export function readPlan(usual, large) {
     ...new Set([...(only?.split(',') ?? byDefault), ...(values.large ? large : [])]),
   ];
   const plan = { ...(quick ? QUICK : FULL), scenarios, profile, quick };
-  if (rounds) plan.rounds = Number(rounds);
+  if (rounds) plan.rounds = plan.maxRounds = Number(rounds);
   if (seconds) plan.turnMs = seconds * 1000;
 
   const isKnown = (name) => usual.includes(name) || large.includes(name);

@@ -1,9 +1,7 @@
-import { table, whole, withSpread } from './markdown.js';
+import { table, whole, withHalves } from './markdown.js';
 import { profile } from './profile.js';
-import { latency, median, ratios, sum } from './statistics.js';
-
-export const BY_THROUGHPUT = { heading: 'To', of: (turn) => turn.perSecond };
-export const BY_LATENCY = { heading: 'p50, to', of: (turn) => median(turn.latencies) };
+import { latency, median, ratios, repeats, sum } from './statistics.js';
+import { loadWithUsage } from './usage.js';
 
 /** The contenders' shared processes as entrants, each with the job that `jobFor(app)` gives it. */
 export async function entrantsOf(lab, contenders, jobFor) {
@@ -19,17 +17,24 @@ export async function entrantsOf(lab, contenders, jobFor) {
  * Gives each entrant, `{ name, app, job }`, one turn in every round. The order rotates, so that a
  * drift in the machine's speed falls on all alike. Resolves to each entrant's turns.
  */
-async function race(lab, entrants, { rounds, turnMs }) {
+async function race(lab, entrants, bases, turnMs) {
+  const { rounds, maxRounds, warmUpMs, warmUpRequests } = lab.plan;
   // The process is warm, but this job may take another path through it.
-  for (const { app, job } of entrants)
-    await app.load({ ...job, durationMs: lab.plan.warmUpMs / 5 });
+  for (const { app, job } of entrants) {
+    // At a few hundred requests a second, a slow route's code would not be compiled in time.
+    const hurried = job.waitMs ? { ...job, waitMs: 1 } : job;
+    await app.load({ ...hurried, durationMs: warmUpMs / 4, requests: warmUpRequests / 2 });
+  }
 
   const turns = entrants.map(() => []);
-  for (let round = 0; round < rounds; round++) {
+  const isSteady = () =>
+    bases.every((base) => turns.every((own) => repeats(ratios(own, turns[base]))));
+  for (let round = 0; round < maxRounds; round++) {
+    if (round >= rounds && round % 2 === 0 && isSteady()) break;
     for (let place = 0; place < entrants.length; place++) {
       const index = (round + place) % entrants.length;
       const { app, job } = entrants[index];
-      turns[index].push(await app.load({ ...job, durationMs: turnMs }));
+      turns[index].push(await loadWithUsage(app, { ...job, durationMs: turnMs }));
     }
   }
   return turns;
@@ -37,22 +42,20 @@ async function race(lab, entrants, { rounds, turnMs }) {
 
 /**
  * Races the entrants, and resolves to a table of their ratios to the first and, with `alsoToLast`,
- * to the last. `moreRounds` and `longerTurns` multiply the plan's.
+ * to the last. `longerTurns` multiplies the plan's.
  */
-export async function compare(lab, entrants, options = {}) {
-  const { by = BY_THROUGHPUT, alsoToLast, moreRounds = 1, longerTurns = 1 } = options;
-  const rounds = Math.ceil(lab.plan.rounds * moreRounds);
+export async function compare(lab, entrants, { alsoToLast = false, longerTurns = 1 } = {}) {
   const turnMs = lab.plan.turnMs * longerTurns;
-  const turns = await race(lab, entrants, { rounds, turnMs });
   const bases = alsoToLast ? [0, entrants.length - 1] : [0];
+  const turns = await race(lab, entrants, bases, turnMs);
   const milliseconds = (value) => value.toFixed(value < 10 ? 2 : 0);
 
   const rows = entrants.map(({ name, job }, index) => {
     const own = turns[index];
-    const conflicts = sum(own.map((turn) => turn.conflicts)) / sum(own.map((turn) => turn.sent));
+    const each = (count) => sum(own.map((turn) => turn[count])) / sum(own.map((turn) => turn.sent));
     const ratioTo = (base) => [
-      `${by.heading} ${entrants[base].name}`,
-      base === index ? '1' : withSpread(ratios(own, turns[base], by.of)),
+      `To ${entrants[base].name}`,
+      base === index ? '1' : withHalves(ratios(own, turns[base])),
     ];
     return {
       '': name,
@@ -60,9 +63,14 @@ export async function compare(lab, entrants, options = {}) {
       ...Object.fromEntries(bases.map(ratioTo)),
       'p50 ms': milliseconds(latency(own, 0.5)),
       'p99 ms': milliseconds(latency(own, 0.99)),
-      ...(job.storm && { '409s per answer': conflicts.toFixed(2) }),
+      'App µs': whole(each('appMicros')),
+      'Postgres µs': whole(each('postgresMicros')),
+      'Promoted bytes': whole(each('promotedBytes')),
+      ...(job.storm && { '409s per answer': each('conflicts').toFixed(2) }),
     };
   });
   const profiles = lab.plan.profile ? await profile(lab, entrants) : [];
-  return [table(rows), `${rounds} rounds of ${turnMs / 1000} s.`, ...profiles].join('\n\n');
+  return [table(rows), `${turns[0].length} rounds of ${turnMs / 1000} s.`, ...profiles].join(
+    '\n\n',
+  );
 }

@@ -72,6 +72,7 @@ export class RunningApp {
       dbos: () => count(`dbos.workflow_status WHERE status = 'SUCCESS'`),
       redis: () => this.lab.redis.dbsize(),
     }[this.contender.keysIn];
-    return { payments: await count('payments'), keys: (await countKeys?.()) ?? 0 };
+    const payments = (await count('payments')) + (await count('slow_payments'));
+    return { payments, keys: (await countKeys?.()) ?? 0 };
   }
 }

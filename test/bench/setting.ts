@@ -26,7 +26,8 @@ export async function describeSetting({ postgres, redis }) {
     `Postgres ${server_version}: ${listed(POSTGRES_SETTINGS)}`,
     `Redis ${redisVersion}: ${listed(REDIS_SETTINGS)}`,
     `Unless a section says otherwise, one \`repository.save()\` a request, on ${CONNECTIONS} connections`,
-    "The contenders take turns in every round. A ratio is the rounds' median (lowest–highest)",
+    "The contenders take turns in every round. A ratio is the rounds' median (that of their first half, and of their second)",
+    'Rounds are added until the halves agree within 0.05, or within 5% above 1',
   ]
     .map((line) => `- ${line}.`)
     .join('\n');

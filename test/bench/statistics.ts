@@ -17,7 +17,19 @@ export function latency(turns, share) {
   );
 }
 
-/** Ratios of a turn's `measure`, each taken within one round. */
-export function ratios(turns, baselineTurns, measure) {
-  return turns.map((turn, round) => measure(turn) / measure(baselineTurns[round]));
+/** Ratios of throughput, each taken within one round. */
+export function ratios(turns, baselineTurns) {
+  return turns.map((turn, round) => turn.perSecond / baselineTurns[round].perSecond);
+}
+
+/** The medians of the first half of the values, and of the second. */
+export function halves(values) {
+  const half = Math.ceil(values.length / 2);
+  return [median(values.slice(0, half)), median(values.slice(-half))];
+}
+
+/** Whether the halves agree within 0.05, or within 5% above 1. */
+export function repeats(values) {
+  const [first, second] = halves(values);
+  return Math.abs(first - second) <= 0.05 * Math.max(1, first, second);
 }

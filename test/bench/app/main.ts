@@ -3,18 +3,14 @@ import { Body, Controller, Headers, Module, Post } from '@nestjs/common';
 import { ModuleRef, NestFactory } from '@nestjs/core';
 import { InjectRepository, TypeOrmModule } from '@nestjs/typeorm';
 import { GaugesController } from './gauges.controller.js';
+import { lineItems } from './line-items.js';
 import { Payment } from './payment.entity.js';
+import { imports, inSteps, Protected, Pruner } from './protection.js';
+import { Account, ShopController } from './shop.controller.js';
 
-const { DATABASE_URL, PORT, PROTECTION } = process.env;
+const { DATABASE_URL, PORT } = process.env;
 
-// Each contender's process loads its own library and no other.
-const protection = await import(`./protections/${PROTECTION}.js`);
-const { imports, Protected, Pruner, inSteps = withoutSteps } = protection;
-
-function withoutSteps(checkout) {
-  const call = (_name, work) => work();
-  return (body) => checkout(body, call, call);
-}
+const largeAnswers = {};
 
 @Controller()
 class PaymentsController {
@@ -32,13 +28,6 @@ class PaymentsController {
   @Post('payments')
   @Protected()
   decorated(@Body() body) {
-    return this.pay(body);
-  }
-
-  @Post('slow')
-  @Protected()
-  async slow(@Body() body) {
-    await sleep(body.waitMs);
     return this.pay(body);
   }
 
@@ -67,8 +56,9 @@ class PaymentsController {
     return { ...(await lastStep('receipt', () => this.pay(body))), chargeId: charge.id };
   }
 
-  private async pay({ amount, currency, items, waitMs }) {
-    return { ...(await this.payments.save({ amount, currency })), items, waitMs };
+  private async pay({ amount, currency, answerBytes = 0 }) {
+    const items = (largeAnswers[answerBytes] ??= lineItems(answerBytes));
+    return { ...(await this.payments.save({ amount, currency })), items };
   }
 }
 
@@ -77,7 +67,7 @@ class PaymentsController {
     TypeOrmModule.forRoot({
       type: 'postgres',
       url: DATABASE_URL,
-      entities: [Payment],
+      entities: [Payment, Account],
       synchronize: true,
       // The pool stays open while the other contenders take their turns.
       extra: { idleTimeoutMillis: 0 },
@@ -85,7 +75,7 @@ class PaymentsController {
     TypeOrmModule.forFeature([Payment]),
     ...imports,
   ],
-  controllers: [PaymentsController, GaugesController],
+  controllers: [PaymentsController, ShopController, GaugesController],
 })
 class AppModule {}
 

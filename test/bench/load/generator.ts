@@ -1,15 +1,18 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { lineItems } from '../app/line-items.js';
 import { Connection } from './connection.js';
-import { paymentBody } from './payment-body.js';
 
 /** Not timed: it wakes a process that has been idle during the other contenders' turns. */
 const LEAD_IN_MS = 100;
+
+const UNDECORATED = '/undecorated';
 
 /**
  * A closed loop. A job ends after `durationMs` or `requests`, and sends new keys unless it has
  * `keys` to repeat. In a `storm` all connections send one new key, and wait for each other.
  * With `waitMs` the handler waits that long, so the connections start spread over one such wait.
+ * `beside` has some of the connections call another path, whose answers are not timed.
  */
 class Load {
   private readonly start = performance.now();
@@ -21,14 +24,22 @@ class Load {
   private readonly counts = { sent: 0, decorated: 0, replayed: 0, conflicts: 0, keys: 0 };
 
   constructor(private readonly job) {
-    this.body = paymentBody(job);
+    const { bodyBytes = 0, answerBytes, waitMs } = job;
+    const body = {
+      amount: 1999,
+      currency: 'EUR',
+      items: lineItems(bodyBytes),
+      answerBytes,
+      waitMs,
+    };
+    this.body = Buffer.from(JSON.stringify(body));
     this.leadInMs = LEAD_IN_MS + 2 * (job.waitMs ?? 0);
     this.endMs = this.leadInMs + (job.durationMs ?? Infinity);
   }
 
   async run(connections) {
     if (this.job.storm) await this.storms(connections);
-    else await Promise.all(connections.map((it, i) => this.loop(it, i / connections.length)));
+    else await Promise.all(connections.map((it, index) => this.loop(it, index)));
     const timedMs = Math.min(this.elapsedMs, this.timedUntilMs) - this.leadInMs;
     return {
       ...this.counts,
@@ -38,13 +49,17 @@ class Load {
     };
   }
 
+  private get path() {
+    return this.job.path ?? '/payments';
+  }
+
   private get elapsedMs() {
     return performance.now() - this.start;
   }
 
   /** The last requests of a slow route leave the app idle, so they are not timed. */
   private get timedUntilMs() {
-    return this.job.waitMs ? this.endMs : Infinity;
+    return this.job.waitMs || this.job.beside ? this.endMs : Infinity;
   }
 
   private get isOver() {
@@ -52,14 +67,15 @@ class Load {
     return this.counts.sent >= requests || this.elapsedMs >= this.endMs;
   }
 
-  private async loop(connection, place) {
-    const { keys, decoratedEvery = 1, waitMs } = this.job;
-    if (waitMs) await sleep(place * waitMs);
+  private async loop(connection, index) {
+    const { keys, decoratedEvery = 1, waitMs, connections, beside } = this.job;
+    if (waitMs) await sleep((index / connections) * waitMs);
     while (!this.isOver) {
       const turn = this.counts.sent;
       const isDecorated = (turn + 1) % decoratedEvery === 0;
       if (keys) await this.repeat(connection, keys[turn % keys.length]);
-      else await this.send(connection, randomUUID(), isDecorated);
+      else if (index < beside?.connections) await this.send(connection, randomUUID(), beside.path);
+      else await this.send(connection, randomUUID(), isDecorated ? this.path : UNDECORATED);
     }
   }
 
@@ -72,14 +88,13 @@ class Load {
   }
 
   private async repeat(connection, key) {
-    const { text } = await this.send(connection, key, true);
+    const { text } = await this.send(connection, key, this.path);
     this.answerByKey.set(key, (this.answerByKey.get(key) ?? new Set()).add(text));
   }
 
   /** A 409 is no answer: the request is sent again at once, and its clock keeps running. */
-  private async send(connection, key, isDecorated) {
+  private async send(connection, key, path) {
     const { counts, body } = this;
-    const path = isDecorated ? (this.job.path ?? '/payments') : '/undecorated';
     const sentAt = this.elapsedMs;
     counts.sent++;
     let answer;
@@ -87,11 +102,12 @@ class Load {
       counts.conflicts++;
       if (this.elapsedMs - sentAt > 30_000) throw new Error(`${key} stays in flight`);
     }
-    if (answer.status !== 201 || answer.size < body.length) {
+    if (answer.status !== 201 || answer.size <= (this.job.answerBytes ?? 0)) {
       throw new Error(`A wrong answer: ${answer.status} ${answer.text}`);
     }
-    if (isDecorated) counts.decorated++;
+    if (path !== UNDECORATED) counts.decorated++;
     if (answer.replayed) counts.replayed++;
+    if (path === this.job.beside?.path) return answer;
     const answeredAt = this.elapsedMs;
     if (answeredAt >= this.leadInMs && answeredAt < this.timedUntilMs)
       this.latencies.push(answeredAt - sentAt);

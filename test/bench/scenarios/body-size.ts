@@ -1,46 +1,28 @@
-import { sleep } from '../../support/waiting.js';
-import { POSTGRES } from '../contenders.js';
-import { table, whole } from '../markdown.js';
-import { compare } from '../race.js';
+import { POSTGRES, UNPROTECTED } from '../contenders.js';
+import { compare, entrantsOf } from '../race.js';
+import { storeKeys } from '../stored-keys.js';
 
-const SIZES = { '10 kB': 1e4, '100 kB': 1e5, '1 MB': 1e6 };
+// Fewer connections, or a turn would be over before each had been answered.
+const BODY = { bodyBytes: 1e6, connections: 8 };
+const ANSWER = { answerBytes: 1e6, connections: 8 };
 
-/** The most that survives a garbage collection under load, beyond what survives one at rest. */
-async function memoryInFlight(lab, { app, job }) {
-  const samples = [];
-  await app.load({ ...job, durationMs: 3 * lab.plan.turnMs }, async (run) => {
-    let isRunning = true;
-    const running = run().finally(() => (isRunning = false));
-    const sample = async () => {
-      while (isRunning) {
-        await sleep(100);
-        samples.push((await app.ask('memory')).live);
-      }
-    };
-    return (await Promise.all([running, sample()]))[0];
-  });
-  return Math.max(...samples) - (await app.ask('memory')).live;
-}
+const JOBS = {
+  'A JSON body of 1 MB': () => BODY,
+  'An answer of 1 MB': () => ANSWER,
+  'Its replay': (app) => storeKeys(app, 20, ANSWER),
+};
 
-async function measure(lab, app) {
-  const entrants = Object.entries(SIZES).map(([name, bodyBytes]) => ({
-    name,
-    app,
-    job: { bodyBytes },
-  }));
-  const text = await compare(lab, entrants, { moreRounds: 0.25, longerTurns: 2 });
-  const memory = [];
-  for (const entrant of entrants) memory.push(await memoryInFlight(lab, entrant));
-
-  const rows = entrants.map(({ name }, i) => ({
-    '': name,
-    'Most live memory in flight, kB': whole(memory[i] / 1000),
-  }));
+export async function bodySize(lab) {
+  const parts = [];
+  for (const [title, jobFor] of Object.entries(JOBS)) {
+    const entrants = await entrantsOf(lab, [UNPROTECTED, POSTGRES], jobFor);
+    parts.push(`${title}:`, await compare(lab, entrants));
+  }
+  // Its dirty pages must not weigh on later scenarios.
+  await (await lab.sharedApp(POSTGRES)).sql('TRUNCATE idempotency_keys');
   return {
-    title: 'Larger bodies and answers',
-    about: 'First calls on Postgres. The body is a JSON list of line items; the answer repeats it.',
-    text: `${text}\n\n${table(rows)}`,
+    title: 'Large bodies and answers',
+    about: `Each is a list of line items with random ids, on ${BODY.connections} connections.`,
+    text: parts.join('\n\n'),
   };
 }
-
-export const bodySize = async (lab) => measure(lab, await lab.sharedApp(POSTGRES));

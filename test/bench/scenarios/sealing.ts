@@ -1,5 +1,5 @@
 import assert from 'node:assert/strict';
-import { fresh, POSTGRES, SEALED } from '../contenders.js';
+import { POSTGRES, SEALED } from '../contenders.js';
 import { compare, entrantsOf } from '../race.js';
 import { FIRST_CALL, REPLAY } from './throughput.js';
 
@@ -9,14 +9,12 @@ async function hasClearAnswer(app) {
 }
 
 export async function sealing(lab) {
-  const clear = fresh(POSTGRES);
   const parts = [];
-  // The difference is small, so the first call gets more rounds.
-  for (const { title, jobFor, moreRounds } of [{ ...FIRST_CALL, moreRounds: 2 }, REPLAY]) {
-    const entrants = await entrantsOf(lab, [clear, SEALED], jobFor);
-    parts.push(`${title}:`, await compare(lab, entrants, { moreRounds }));
+  for (const { title, jobFor } of [FIRST_CALL, REPLAY]) {
+    const entrants = await entrantsOf(lab, [POSTGRES, SEALED], jobFor);
+    parts.push(`${title}:`, await compare(lab, entrants));
   }
-  assert.ok(await hasClearAnswer(await lab.sharedApp(clear)), 'No clear answer is stored');
+  assert.ok(await hasClearAnswer(await lab.sharedApp(POSTGRES)), 'No clear answer is stored');
   assert.ok(!(await hasClearAnswer(await lab.sharedApp(SEALED))), 'An answer was not sealed');
   return {
     title: 'Sealed answers',

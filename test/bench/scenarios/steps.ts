@@ -1,11 +1,10 @@
-import { DBOS, fresh, POSTGRES, UNPROTECTED } from '../contenders.js';
+import { DBOS, POSTGRES, UNPROTECTED } from '../contenders.js';
 import { DBOS_VERSION } from '../installs.js';
 import { STEPS } from '../jobs.js';
 import { compare, entrantsOf } from '../race.js';
 
 export async function steps(lab) {
-  const contenders = [UNPROTECTED, POSTGRES, DBOS].map((it) => fresh(it, STEPS));
-  const entrants = await entrantsOf(lab, contenders, () => STEPS);
+  const entrants = await entrantsOf(lab, [UNPROTECTED, POSTGRES, DBOS], () => STEPS);
   return {
     title: 'Steps, against DBOS',
     about:

@@ -18,13 +18,12 @@ const STORM = {
     'All connections send one new key at once, and repeat it after a 409 until each has the ' +
     'answer. Then the next key follows.',
   jobFor: () => ({ storm: true }),
-  moreRounds: 0.25,
 };
 
-function scenario({ title, about, jobFor, moreRounds }, contenders) {
+function scenario({ title, about, jobFor }, contenders) {
   return async (lab) => {
     const entrants = await entrantsOf(lab, contenders, jobFor);
-    const text = await compare(lab, entrants, { alsoToLast: true, moreRounds });
+    const text = await compare(lab, entrants, { alsoToLast: contenders === ON_NEST_10 });
     return { title: contenders === ON_NEST_10 ? `${title}, against the peer` : title, about, text };
   };
 }
