@@ -73,11 +73,13 @@ export class Lab {
     const name = `bench_${++this.databases}`;
     await queryOnce(this.postgres.url, `CREATE DATABASE ${name}`);
     const databaseUrl = new URL(name, this.postgres.url).href;
-    const { install = 'checkout' } = contender;
+    const { install = 'checkout', layer } = contender;
     const { folder, env } = await (this.installs[install] ??= this.install(install));
-    const process = await startAppProcess(['--expose-gc', join(folder, 'main.js')], {
+    const main = join(folder, layer ? 'on-layer.js' : 'main.js');
+    const process = await startAppProcess(['--expose-gc', main], {
       ...env,
       NODE_ENV: 'production',
+      LAYER: layer,
       PROTECTION: contender.protection,
       DATABASE_URL: reach(databaseUrl),
       REDIS_URL: reach(this.redisUrl),

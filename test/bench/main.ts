@@ -2,6 +2,7 @@ import { Lab } from './lab.js';
 import { readPlan } from './plan.js';
 import { bodySize } from './scenarios/body-size.js';
 import { keySize } from './scenarios/key-size.js';
+import { layers } from './scenarios/layers.js';
 import { manyKeys } from './scenarios/many-keys.js';
 import { pruning } from './scenarios/pruning.js';
 import { readHeavy, realistic } from './scenarios/realistic.js';
@@ -27,6 +28,7 @@ const USUAL = {
   sealing,
   'round-trips': roundTrips,
   undecorated,
+  layers,
   storm: throughput.storm,
   'peer-storm': throughput.peerStorm,
   'key-size': keySize,
