@@ -196,13 +196,17 @@ describe('what cannot be joined is an error, not a second commit', () => {
     await runner.release();
   });
 
-  test('a runner made before the app started', async () => {
+  test.each([
+    ['', () => {}],
+    [', after a new initialize()', (source) => source.destroy().then(() => source.initialize())],
+  ])('a runner made before the app started%s', async (_, change) => {
     const provider = {
       provide: 'runner',
       inject: [DataSource],
       useFactory: (dataSource) => dataSource.createQueryRunner(),
     };
     const t = await oneApp({ providers: [provider] });
+    await change(t.dataSource);
     t.script.handler = () => t.app.get('runner').query('INSERT INTO charges DEFAULT VALUES');
     expect((await t.post('/run')).status).toBe(500);
     expect([await t.charges(), logs.join()]).toEqual([

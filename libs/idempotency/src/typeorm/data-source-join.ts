@@ -54,6 +54,12 @@ export async function joinDataSource(
     },
   };
   dataSource.subscribers.push(subscriber);
+  // TypeORM makes the list anew when it connects again, as for a new password.
+  const initialize = dataSource.initialize.bind(dataSource);
+  dataSource.initialize = async () => {
+    (await initialize()).subscribers.push(subscriber);
+    return dataSource;
+  };
 
   // It would publish uncommitted rows, and the database cache would block its other readers.
   if (cache) {
