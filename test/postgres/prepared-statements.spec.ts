@@ -26,15 +26,16 @@ if (process.env.TEST_PGBOUNCER) {
     expect([first.length, await inserts(t)]).toEqual([1, first]);
   });
 
-  test('a lookup that was planned for an empty table scans none of it', async () => {
+  test.each(['keys', 'steps'])('a plan made for an empty table of %s scans none', async (name) => {
     const t = await start();
-    await t.sql('ANALYZE idempotency_keys');
+    if (name === 'steps') t.script.handler = () => t.idempotency.step('only', () => ({}));
+    await t.sql(`ANALYZE idempotency_${name}`);
     await post(t, 20);
     const observer = await oneApp({ database: t.database });
     await t.close();
     const scans = await until(async () => {
       const [row] = await observer.sql(
-        `SELECT idx_scan, seq_tup_read FROM pg_stat_user_tables WHERE relname = 'idempotency_keys'`,
+        `SELECT idx_scan, seq_tup_read FROM pg_stat_user_tables WHERE relname = 'idempotency_${name}'`,
       );
       return Number(row.idx_scan) + Number(row.seq_tup_read) >= 20 && row;
     });

@@ -14,6 +14,7 @@ export class FairQueue<T> {
 
   shift(): T | undefined {
     for (const [client, line] of this.lines) {
+      if (line.length > 1 && this.lines.size === 1) return line.shift();
       this.lines.delete(client);
       if (line.length > 1) this.lines.set(client, line);
       return line.shift();

@@ -18,6 +18,10 @@ export interface Entry {
   result?: Buffer;
 }
 
+const TRY_AGAIN = Buffer.from(
+  JSON.stringify(new IdempotencyException('idempotency_unavailable').getResponse()),
+);
+
 function purposeOf({ operationId }: Operation, position: number | 'call'): string {
   return `step ${operationId} ${position}`;
 }
@@ -139,13 +143,12 @@ export class Journal {
   private marker(): NewRecord {
     const { engine, origin } = this.execution;
     const isReplayable = origin.source === 'http' && !engine.options.encryption;
-    const problem = new IdempotencyException('idempotency_unavailable').getResponse();
     return {
       fingerprint: isReplayable ? this.request.fingerprint : Buffer.alloc(0),
       answer: {
         status: 503,
         headers: { 'content-type': 'application/problem+json; charset=utf-8', 'retry-after': '1' },
-        body: Buffer.from(JSON.stringify(problem)),
+        body: TRY_AGAIN,
       },
     };
   }

@@ -16,6 +16,16 @@ function cannotBegin(name: string, why: string): Error {
   return misuse(`The step "${name}" cannot begin: ${why}`);
 }
 
+/** Apart from its caller, since V8 keeps a getter in old space, with all that its closure can reach. */
+function stepArgument(key: string, call: { isPossible: boolean }): { key: string } {
+  return {
+    get key(): string {
+      call.isPossible = true;
+      return key;
+    },
+  };
+}
+
 /** The attempt's call of a `@Resumable()` method. */
 interface Method {
   name: string;
@@ -214,13 +224,8 @@ export class Steps implements StepRunner {
   ): Promise<void> {
     const { name, key } = entry;
     // Nothing records whether an earlier try read the key, but only a parameter can have given it.
-    let mayHaveCalled = !!recover || (!isFirstTry && work.length > 0);
-    const step = {
-      get key(): string {
-        mayHaveCalled = true;
-        return key;
-      },
-    };
+    const call = { isPossible: !!recover || (!isFirstTry && work.length > 0) };
+    const step = stepArgument(key, call);
     try {
       await this.journal.perform(entry, this.execution, async () => {
         // Nobody would save the outcome of a call that began after the request's end.
@@ -229,7 +234,7 @@ export class Steps implements StepRunner {
         return this.encode(result, `the result of the step ${JSON.stringify(name)}`);
       });
     } catch (error) {
-      if (mayHaveCalled) this.unknownStep = { name, key, isFirstTry };
+      if (call.isPossible) this.unknownStep = { name, key, isFirstTry };
       throw error;
     }
   }

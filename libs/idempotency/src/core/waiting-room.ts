@@ -12,7 +12,7 @@ const MIN_POLL_PATIENCE_MS = 250;
 const IN_FLIGHT: ClaimResult = { state: 'in_flight' };
 
 interface Turn {
-  attempt: Promise<ClaimResult>;
+  attempt?: Promise<ClaimResult>;
   /** Created by the first duplicate that waits for this process to finish the key. */
   left?: Deferred<void>;
 }
@@ -65,6 +65,13 @@ export class WaitingRoom {
     const name = this.sharedName(request);
     if (name === undefined) return;
     this.turns.get(name)?.left?.resolve();
+    this.forget(name);
+  }
+
+  /** The tables that a busy Map has outgrown lie in V8's old space, and would keep whole requests alive. */
+  private forget(name: string): void {
+    const turn = this.turns.get(name);
+    if (turn) turn.attempt = undefined;
     this.turns.delete(name);
   }
 
@@ -83,7 +90,7 @@ export class WaitingRoom {
     try {
       return (result = await attempt);
     } finally {
-      if (result?.state !== 'claimed') this.turns.delete(name);
+      if (result?.state !== 'claimed') this.forget(name);
     }
   }
 }

@@ -52,7 +52,9 @@ export async function identifyCall(
 /** Lets the functions that an app wrote for its routes find the request. */
 function withRequest(context: ExecutionContext, request: unknown): ExecutionContext {
   const switchToHttp = (): unknown => ({ ...context.switchToHttp(), getRequest: () => request });
-  return Object.assign(Object.create(context) as ExecutionContext, { switchToHttp });
+  // A copy, since V8 is slow to make a prototype of each request's own object.
+  const copy = Object.create(Object.getPrototypeOf(context) as object) as ExecutionContext;
+  return Object.assign(copy, context, { switchToHttp });
 }
 
 function headerKey(call: Call, name: string): string | undefined {

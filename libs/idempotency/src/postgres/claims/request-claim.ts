@@ -41,10 +41,10 @@ export class RequestClaim implements Claim {
     const statements = id ? this.recording(id, record) : [];
     // At SERIALIZABLE, the predicate locks of a DELETE would make other operations fail.
     const deletesLater = terms.isolationLevel === 'SERIALIZABLE' && stepTable;
-    if (stepTable && !deletesLater) statements.push(stepTable.delete(id!));
+    if (stepTable && !deletesLater) statements.push(...stepTable.delete(id!));
     try {
       await unitOfWork.finish(statements, record.answer.body.length <= SMALL_BYTES);
-      if (deletesLater) await store.locks.send(keyLock, [stepTable.delete(id!)]).catch(ignore);
+      if (deletesLater) await store.locks.send(keyLock, stepTable.delete(id!)).catch(ignore);
     } catch (error) {
       await this.unlock();
       throw error;

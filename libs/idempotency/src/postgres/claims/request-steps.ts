@@ -109,7 +109,7 @@ export class RequestSteps implements StepLog {
     const statements = [table.start(id, operation, position, name, this.found.ttlMs)];
     if (position === 0) {
       // An older release's forget() leaves steps behind.
-      statements.unshift(tables.keys.insertMarker(id, refusal), table.delete(id));
+      statements.unshift(tables.keys.insertMarker(id, refusal), ...table.delete(id));
       statements.push(...table.insertCall(id, operation));
       if (this.found.isExpired) statements.unshift(tables.keys.deleteExpired(id));
     }

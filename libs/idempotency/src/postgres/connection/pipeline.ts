@@ -38,6 +38,8 @@ export function isAtEnd({ internal, replies }: Pipeline): boolean {
   return replies.length === internal.length - 1;
 }
 
+const MAX_COPIED_BYTES = 64 * 1024;
+
 interface Wire {
   stream: { writable: boolean; write(bytes: Buffer): unknown };
   close(message: { type: 'S'; name: string }): void;
@@ -100,7 +102,9 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
         return this.writeTo(wire);
       } finally {
         wire.stream = stream;
-        if (stream.writable) stream.write(Buffer.concat(messages));
+        const isLarge = messages.some(({ length }) => length > MAX_COPIED_BYTES);
+        for (const bytes of isLarge ? messages : [Buffer.concat(messages)])
+          if (stream.writable) stream.write(bytes);
       }
     }
 

@@ -14,6 +14,8 @@ export interface KeyLock {
   /** The request's own transaction holds the lock too. */
   isCovered: boolean;
   isReleased: boolean;
+  /** Its write in a shared transaction, while that is on its way to the server. */
+  writing?: Promise<unknown>;
 }
 
 export interface Claimed {

@@ -84,7 +84,7 @@ export class LockManager implements LockOwner, Lender {
   release(keyLock: KeyLock): void {
     keyLock.isReleased = true;
     // A write proves only that the session lives, so its key must stay ours until it has arrived.
-    const writing = this.writes.sentFor(keyLock);
+    const { writing } = keyLock;
     if (writing) return void writing.catch(ignore).then(() => this.release(keyLock));
     const lock = keyLock.key?.lock;
     if (lock && this.held.get(lock) === keyLock) {

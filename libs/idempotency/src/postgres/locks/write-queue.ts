@@ -18,7 +18,6 @@ interface Write extends Deferred<Reply[] | undefined> {
  */
 export class WriteQueue {
   private readonly waiting: Write[] = [];
-  private readonly sent = new Map<KeyLock, Promise<unknown>>();
   private isGathering = false;
 
   constructor(
@@ -32,11 +31,6 @@ export class WriteQueue {
     this.waiting.push(write);
     if (!this.isGathering) void leaveScopes(() => this.gather());
     return write.promise;
-  }
-
-  /** The key's write, if one is on its way to the server. */
-  sentFor(keyLock: KeyLock): Promise<unknown> | undefined {
-    return this.sent.get(keyLock);
   }
 
   private async gather(): Promise<void> {
@@ -68,7 +62,7 @@ export class WriteQueue {
     for (const { keyLock, statements, promise } of batch) {
       all.push(...statements);
       timeoutMs = Math.max(timeoutMs, keyLock.timeoutMs);
-      this.sent.set(keyLock, promise);
+      keyLock.writing = promise;
     }
     const commitAt = all.push(CHECK_DEFERRED);
     const replies: Reply[] = [];
@@ -84,6 +78,6 @@ export class WriteQueue {
         if (isUndone) resolve(undefined);
         else reject(error);
     }
-    for (const { keyLock } of batch) this.sent.delete(keyLock);
+    for (const { keyLock } of batch) keyLock.writing = undefined;
   }
 }

@@ -13,8 +13,16 @@ const TIMEOUT_MS = 1_000;
  * goes on working after the mutex, or one on another instance.
  */
 export class CommitBarrier {
-  /** The transactions that have uncommitted writes. */
-  readonly writers = new Set<Participant>();
+  /** The transactions that have uncommitted writes. A busy Set would keep past ones in old space. */
+  private readonly writers: Participant[] = [];
+
+  add(writer: Participant): void {
+    if (!this.writers.includes(writer)) this.writers.push(writer);
+  }
+
+  remove(writer: Participant): void {
+    if (this.writers.includes(writer)) this.writers.splice(this.writers.indexOf(writer), 1);
+  }
 
   wait(reader: Participant, statement: Analysis, ask: Ask): Wait {
     for (const writer of this.writers)
@@ -25,7 +33,7 @@ export class CommitBarrier {
   private async waitForWriters(reader: Participant, statement: Analysis, ask: Ask): Promise<void> {
     // The handler that has just released the mutex has yet to return.
     await nextTurn();
-    const due = [...this.writers]
+    const due = this.writers
       .filter((writer) => isVisible(writer, reader, statement) && isDue(writer, reader, statement))
       .map((writer) => ({ writer, end: writer.ended(), deadline: writer.since + TIMEOUT_MS }));
     for (const { writer, end, deadline } of due)

@@ -82,7 +82,7 @@ class NetHooks implements TransactionHooks {
     const tables = statement.kind === kind ? writes : 'any';
     if (tables.length > 0) {
       this.participant.noteWrite(tables);
-      this.nets.barrier.writers.add(this.participant);
+      this.nets.barrier.add(this.participant);
     }
     const run = effects ? () => this.sessionState().around(statement, analysis, top, send) : send;
     if (passed.length === 0 && !this.repeatedReads && statement.own?.level?.kind !== 'manual')
@@ -117,7 +117,7 @@ class NetHooks implements TransactionHooks {
   }
 
   onTransactionEnd(): void {
-    this.nets.barrier.writers.delete(this.participant);
+    this.nets.barrier.remove(this.participant);
     this.participant.noteEnd();
     this.participant.advance(this.hasHandlerEnded ? 'handler ended' : 'running');
   }

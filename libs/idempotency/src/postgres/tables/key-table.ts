@@ -39,6 +39,7 @@ export function epochMs(column: string): string {
 export class KeyTable {
   private readonly lookUpSql: string;
   private readonly insertSql: string;
+  private readonly replaceMarkerSql: string;
 
   constructor(readonly table: string) {
     // The LIMIT keeps the planner to one index probe for each key, whatever it knows of the table.
@@ -50,6 +51,12 @@ export class KeyTable {
         LATERAL (SELECT * FROM ${table} WHERE client_id = id->>0 AND key = id->>1 LIMIT 1) AS found`);
     this.insertSql = prepared(`INSERT INTO ${table} AS stored (${COLUMNS})
       VALUES ($1, $2, $3, $4, $5, $6, statement_timestamp(), statement_timestamp() + $7::interval)`);
+    const fresh = COLUMNS.split(', ').slice(2);
+    this.replaceMarkerSql =
+      prepared(`WITH replaced AS (${this.insertSql} ON CONFLICT (client_id, key)
+        DO UPDATE SET ${fresh.map((column) => `${column} = excluded.${column}`).join(', ')}
+        WHERE ${isMarker('stored')} RETURNING 1)
+      SELECT (1 / count(*))::text FROM replaced`);
   }
 
   lookUp(ids: (RecordId | undefined)[]): Statement {
@@ -92,15 +99,7 @@ export class KeyTable {
 
   /** Fails if a record is there. An UPDATE would take predicate locks at SERIALIZABLE. */
   replaceMarker(id: RecordId, record: NewRecord, ttlMs: number): Statement {
-    const fresh = COLUMNS.split(', ').slice(2);
-    return [
-      prepared(`WITH replaced AS (${this.insertSql} ON CONFLICT (client_id, key)
-         DO UPDATE SET ${fresh.map((column) => `${column} = excluded.${column}`).join(', ')}
-         WHERE ${isMarker('stored')} RETURNING 1)
-       SELECT (1 / count(*))::text FROM replaced`),
-      ...valuesOf(id, record),
-      intervalOf(ttlMs),
-    ];
+    return [this.replaceMarkerSql, ...valuesOf(id, record), intervalOf(ttlMs)];
   }
 
   deleteExpired({ clientId, key }: RecordId): Statement {

@@ -140,8 +140,13 @@ export class StepTable {
     ];
   }
 
-  delete({ clientId, key }: RecordId): Statement {
-    return [`DELETE FROM ${this.table} WHERE ${THIS_KEY}`, clientId, key];
+  /** The table is often empty, and a plan that was kept from then would scan all that it grows to. */
+  delete({ clientId, key }: RecordId): Statement[] {
+    return [
+      ['SET LOCAL enable_seqscan = off'],
+      [prepared(`DELETE FROM ${this.table} WHERE ${THIS_KEY}`), clientId, key],
+      ['SET LOCAL enable_seqscan TO DEFAULT'],
+    ];
   }
 
   /** Steps whose marker is gone: all, or those of a client, or of one of its keys. */
