@@ -2,7 +2,7 @@ import { parseArgs } from 'node:util';
 
 const FULL = {
   rounds: 6,
-  maxRounds: 16,
+  maxRounds: 12,
   turnMs: 750,
   // The JIT needs about this many requests. A slow contender stops at the time.
   warmUpRequests: 20_000,
