@@ -1,11 +1,11 @@
 import { ADAPTERS } from './adapters.js';
 import { prismaClientClass } from './prisma-client.js';
-import { generatedProgramTests } from './suite/generated-programs.js';
-import { poolTests } from './suite/pool.js';
-import { prismaTests } from './suite/prisma.js';
-import { promiseTests } from './suite/promises.js';
-import { startUpTests } from './suite/start-up.js';
-import { transactionTests } from './suite/transactions.js';
+import { generatedProgramTests } from './generated-programs.suite.js';
+import { poolTests } from './pool.suite.js';
+import { prismaTests } from './prisma.suite.js';
+import { promiseTests } from './promises.suite.js';
+import { startUpTests } from './start-up.suite.js';
+import { transactionTests } from './transactions.suite.js';
 import { useLayer } from './use-layer.js';
 
 beforeAll(() => void prismaClientClass(), 180_000);

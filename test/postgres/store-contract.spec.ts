@@ -9,7 +9,10 @@ describe.each(['READ COMMITTED', 'SERIALIZABLE'])('the Postgres store at %s', (i
   beforeAll(async () => {
     const { url } = await createDatabase();
     dataSource = await new DataSource({ type: 'postgres', url, isolationLevel }).initialize();
-    stores = [await openStore(dataSource, []), await openStore(dataSource, [])];
+    stores = [
+      await openStore({ dataSource }, new Map()),
+      await openStore({ dataSource }, new Map()),
+    ];
   });
   afterAll(() =>
     Promise.all(stores.map((store) => store.close())).then(() => dataSource.destroy()),

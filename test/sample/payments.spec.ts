@@ -68,8 +68,8 @@ test('a server that ends each connection as it starts does not end the process',
   const proxy = await TcpProxy.start(shop.directUrl);
   proxy.endAtStart();
   const program = `
-      import { withMigratedDatabase } from './suite/build/apps/payments/src/database/data-source.js';
-      import { SimulatedProcessor } from './suite/build/apps/payments/src/processor/simulated-processor.js';
+      import { withMigratedDatabase } from './build/apps/payments/src/database/data-source.js';
+      import { SimulatedProcessor } from './build/apps/payments/src/processor/simulated-processor.js';
       const databaseUrl = process.argv[1];
       const processor = new SimulatedProcessor({ databaseUrl });
       const ends = await Promise.allSettled([withMigratedDatabase(databaseUrl), processor.findOrVoid('k')]);

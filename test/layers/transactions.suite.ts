@@ -1,7 +1,7 @@
-import { logs } from '../../support/app.js';
-import { gate, until } from '../../support/waiting.js';
-import { stateOf } from '../adapters.js';
-import { decline } from './promises.js';
+import { logs } from '../support/app.js';
+import { gate, until } from '../support/waiting.js';
+import { stateOf } from './adapters.js';
+import { decline } from './promises.suite.js';
 
 const ignore = () => {};
 

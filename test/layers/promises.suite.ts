@@ -1,10 +1,10 @@
 import { BadRequestException, ConflictException } from '@nestjs/common';
 import { Mutex } from 'async-mutex';
-import { startAppProcess } from '../../support/app-process.js';
-import { newKey, send } from '../../support/http-client.js';
-import { IS_LONG } from '../../support/long-form.js';
-import { gate, until } from '../../support/waiting.js';
-import { stateOf } from '../adapters.js';
+import { startAppProcess } from '../support/app-process.js';
+import { newKey, send } from '../support/http-client.js';
+import { IS_LONG } from '../support/long-form.js';
+import { gate, until } from '../support/waiting.js';
+import { stateOf } from './adapters.js';
 
 export function decline() {
   throw new BadRequestException('declined');

@@ -1,9 +1,9 @@
 import { AsyncResource } from 'node:async_hooks';
 import pg from 'pg';
 import Cursor from 'pg-cursor';
-import { logs } from '../../support/app.js';
-import { gate, until } from '../../support/waiting.js';
-import { decline } from './promises.js';
+import { logs } from '../support/app.js';
+import { gate, until } from '../support/waiting.js';
+import { decline } from './promises.suite.js';
 
 const INSERT = 'INSERT INTO charges (reference, amount) VALUES ($1, 1)';
 

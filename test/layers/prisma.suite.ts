@@ -1,5 +1,5 @@
-import { gate, sleep } from '../../support/waiting.js';
-import { barrier, decline } from './promises.js';
+import { gate, sleep } from '../support/waiting.js';
+import { barrier, decline } from './promises.suite.js';
 
 export function prismaTests(t) {
   const create = (client, reference, price) =>

@@ -3,10 +3,10 @@
 // Each branch works on rows of its own, so that the program is right without the decorator. Only
 // the row `shared` is common to all, and it only grows. TEST_PROGRAMS and TEST_SEED change the search.
 import fc from 'fast-check';
-import { logs } from '../../support/app.js';
-import { IS_LONG } from '../../support/long-form.js';
-import { sleep } from '../../support/waiting.js';
-import { stateOf } from '../adapters.js';
+import { logs } from '../support/app.js';
+import { IS_LONG } from '../support/long-form.js';
+import { sleep } from '../support/waiting.js';
+import { stateOf } from './adapters.js';
 
 const numRuns = Number(process.env.TEST_PROGRAMS ?? (IS_LONG ? 300 : 15));
 const seed = Number(process.env.TEST_SEED ?? 1);

@@ -1,8 +1,8 @@
 import pg from 'pg';
-import { createDatabase } from '../../support/database.js';
-import { send } from '../../support/http-client.js';
-import { ADAPTERS } from '../adapters.js';
-import { listen } from '../app.js';
+import { createDatabase } from '../support/database.js';
+import { send } from '../support/http-client.js';
+import { ADAPTERS } from './adapters.js';
+import { listen } from './app.js';
 
 export function startUpTests() {
   const opened = [];
