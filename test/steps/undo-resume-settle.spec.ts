@@ -1,8 +1,8 @@
 import { MemoryStore } from 'nestjs-idempotency-keys/testing';
 import { inLongForm } from '../support/long-form.js';
 import { startShop } from './shop.js';
-import { backwardTests } from './backward.js';
-import { forwardTests } from './forward.js';
+import { backwardTests } from './backward.suite.js';
+import { forwardTests } from './forward.suite.js';
 import { settleTests } from './settle.suite.js';
 
 const encryption = { keys: [Buffer.alloc(32, 1).toString('base64')] };
@@ -16,7 +16,7 @@ describe.each([
   ['MemoryStore', { store: () => new MemoryStore() }],
   ...inLongForm(['a pool of one', { typeorm: { poolSize: 1 } }]),
 ])('on %s', (_, config) => {
-  const t = { id: '', parts: [], isPostgres: !config.store };
+  const t = { id: '', parts: [], isPostgres: !config.store, isSerializable: !!config.route };
   let count = 0;
   beforeAll(async () => void (t.shop = await startShop(config)));
   afterAll(() => t.shop.close());

@@ -77,7 +77,7 @@ export function forwardTests(t) {
     new Error('Down'),
     new HttpException('Running', 409),
     new HttpException('Slow down', 429),
-  ])('after "$message" while resuming, the operation stays unfinished', async (error) => {
+  ])('after error %# while resuming, the operation stays unfinished', async (error) => {
     await t.shop.abandon(t.id);
     t.shop.at = failOnceAt('charge', error);
     await expect(resume()).rejects.toThrow(error.message);

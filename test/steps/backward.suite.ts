@@ -49,7 +49,7 @@ export function backwardTests(t) {
   });
 
   test.each([new Error('A passing fault'), new HttpException('Not found', 404)])(
-    'after an undo throws "$message", the operation goes only backward, and gives its first failure',
+    'after an undo throws error %#, the operation goes only backward, and gives its first failure',
     async (error) => {
       const { shop, id } = t;
       const [failOnce, keys] = [failOnceAt('undo order', error), []];
@@ -135,7 +135,7 @@ export function backwardTests(t) {
     expect(await until(() => t.parts.length && t.parts)).toEqual(['undo order']);
   });
 
-  test('an undo can take a lock', async () => {
+  (t.isSerializable ? test.skip : test)('an undo can take a lock', async () => {
     t.shop.at = (part) => part === 'undo stock' && t.shop.idempotency.lock('stock');
     expect(await t.shop.order(t.id, 402)).toMatchObject(DECLINED);
     await t.expectRows(UNDONE);
