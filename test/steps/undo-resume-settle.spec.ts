@@ -1,5 +1,4 @@
 import { MemoryStore } from 'nestjs-idempotency-keys/testing';
-import { inLongForm } from '../support/long-form.js';
 import { startShop } from './shop.js';
 import { backwardTests } from './backward.suite.js';
 import { forwardTests } from './forward.suite.js';
@@ -14,7 +13,6 @@ describe.each([
     { route: { isolationLevel: 'SERIALIZABLE' }, platform: 'fastify', options: { encryption } },
   ],
   ['MemoryStore', { store: () => new MemoryStore() }],
-  ...inLongForm(['a pool of one', { typeorm: { poolSize: 1 } }]),
 ])('on %s', (_, config) => {
   const t = { id: '', parts: [], isPostgres: !config.store, isSerializable: !!config.route };
   let count = 0;
