@@ -15,7 +15,13 @@ const anchorsOf = (page) =>
       .replaceAll(' ', '-'),
   );
 
-const pages = ['README.md', 'CHANGELOG.md', 'CONTRIBUTING.md', ...filesIn('docs', '.md'), ...filesIn('apps', '.md')];
+const pages = [
+  'README.md',
+  'CHANGELOG.md',
+  'CONTRIBUTING.md',
+  ...filesIn('docs', '.md'),
+  ...filesIn('apps', '.md'),
+];
 const compiled = ['docs', 'apps', 'libs']
   .flatMap((folder) => filesIn(folder, '.ts'))
   .map((file) => squeezed(read(file)));
@@ -51,15 +57,21 @@ test('every error code has its row in the manual', () => {
 test('every page that a shipped page links to is shipped', () => {
   const { files } = JSON.parse(read('package.json'));
   const isShipped = (path) => ['README.md', ...files].includes(path) || /^docs\/.*\.md$/.test(path);
-  const targets = pages.filter(isShipped).flatMap((page) =>
-    [...read(page).matchAll(/\]\((?!https:)([^)#]+)/g)].map(([, path]) => join(dirname(page), path)),
-  );
+  const targets = pages
+    .filter(isShipped)
+    .flatMap((page) =>
+      [...read(page).matchAll(/\]\((?!https:)([^)#]+)/g)].map(([, path]) =>
+        join(dirname(page), path),
+      ),
+    );
   expect(targets.filter((path) => !isShipped(path))).toEqual([]);
 });
 
 test("the tests that the contributors' page names exist", () => {
   const named = [...read('CONTRIBUTING.md').matchAll(/`(?:test\/)?([\w/-]+\/[\w.-]+\.spec\.ts)`/g)];
-  expect(named.filter(([, path]) => !existsSync(join('test', path))).map(([, path]) => path)).toEqual([]);
+  expect(
+    named.filter(([, path]) => !existsSync(join('test', path))).map(([, path]) => path),
+  ).toEqual([]);
   expect(named.length).toBeGreaterThan(10);
 });
 

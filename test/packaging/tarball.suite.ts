@@ -13,10 +13,17 @@ export function describeTarball(tarball) {
       .filter((file) => file.endsWith('.ts'))
       .flatMap((file) => [file.replace(/ts$/, 'js'), file.replace(/ts$/, 'd.ts')])
       .flatMap((file) => [`dist/esm/${file}`, `dist/cjs/${file}`]);
-    const isManual = (file) => /^(README|CHANGELOG|CONTRIBUTING|apps\/payments\/README|docs\/.+)\.md$/.test(file);
+    const isManual = (file) =>
+      /^(README|CHANGELOG|CONTRIBUTING|apps\/payments\/README|docs\/.+)\.md$/.test(file);
 
     expect(packed.filter((file) => !isManual(file)).sort()).toEqual(
-      ['LICENSE', 'package.json', 'dist/cjs/package.json', ...built].sort(),
+      [
+        'LICENSE',
+        'package.json',
+        'dist/cjs/package.json',
+        'docs/snippets/job-queue.ts',
+        ...built,
+      ].sort(),
     );
   });
 
