@@ -48,7 +48,7 @@ describe.each(['/plain', '/run'])('on %s', (path) => {
       ['app.bypass', 'SELECT * FROM public."asAdmin" ()'],
       ['search_path', `SET LOCAL SCHEMA 't1'`],
       ['timezone', `SET LOCAL TIME ZONE 'Asia/Tokyo'`],
-      ['statement_timeout', 'SET LOCAL statement_timeout = 54321'],
+      ['lock_timeout', 'SET LOCAL lock_timeout = 54321'],
       ['role', 'SET LOCAL ROLE clerk'],
       ['session_authorization', 'SET LOCAL SESSION AUTHORIZATION clerk'],
     ].map(([name, sql, values]) => ({ name, sql, values })),
