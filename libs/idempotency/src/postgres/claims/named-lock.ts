@@ -1,6 +1,7 @@
 import { hash } from 'node:crypto';
 import type { StoreContext } from '../store-context.js';
 import { inContext } from '../transaction/late-work.js';
+import { seesNewCommits } from '../transaction/terms.js';
 import { TransactionContext } from '../transaction/transaction-context.js';
 
 /** Like a row lock it takes a transaction id, by which a later step() sees that it would lose it. */
@@ -15,10 +16,10 @@ function lockIdOf(name: string): number[] {
 /** Waits for the lock of that name, which the calling code's transaction then holds until it ends. */
 export async function takeNamedLock(store: StoreContext, name: string): Promise<void> {
   const current = TransactionContext.current(store);
-  const level = current?.transaction.terms.isolationLevel;
-  if (level && !level.startsWith('READ')) {
+  const terms = current?.transaction.terms;
+  if (terms && !seesNewCommits(terms)) {
     throw new Error(
-      `lock() protects nothing at ${level}, where reads do not see what its last holder wrote. ` +
+      `lock() protects nothing at ${terms.isolationLevel}, where reads do not see what its last holder wrote. ` +
         'Use READ COMMITTED.',
     );
   }

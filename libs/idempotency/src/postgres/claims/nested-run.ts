@@ -10,6 +10,7 @@ import type { Reply, Statement } from '../connection/pipeline.js';
 import { TransactionContext } from '../transaction/transaction-context.js';
 import { rolledBack } from '../transaction/commit-state.js';
 import { takeNamedLock } from './named-lock.js';
+import { seesNewCommits } from '../transaction/terms.js';
 import { inContext } from '../transaction/late-work.js';
 import type { RequestTransaction } from '../transaction/request-transaction.js';
 
@@ -61,7 +62,7 @@ export class NestedRun implements UnitOfWork {
     const lock = lockIdOf(id!);
     // The lookup is a statement of its own, so that its snapshot is taken after the lock. At the
     // stricter levels the snapshot is older than the lock, and only the probe can be trusted.
-    const seesLatest = transaction.terms.isolationLevel.startsWith('READ');
+    const seesLatest = seesNewCommits(transaction.terms);
     const check: Statement[] = seesLatest
       ? [keys.lookUpWhole(id!)]
       : [['SAVEPOINT probe'], keys.probe(id!), ['ROLLBACK TO SAVEPOINT probe'], ['RELEASE probe']];

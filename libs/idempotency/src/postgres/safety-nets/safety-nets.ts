@@ -2,6 +2,7 @@ import type { AppQuery, Reply, Statement } from '../connection/pipeline.js';
 import type { Frame } from '../transaction/frame.js';
 import type { AppStatement, TransactionHooks, Wait } from '../transaction/hooks.js';
 import type { RequestTransaction } from '../transaction/request-transaction.js';
+import { seesNewCommits } from '../transaction/terms.js';
 import { type Ask, readVocabulary } from './catalog.js';
 import { CommitBarrier } from './commit-barrier.js';
 import { HandOver, LatestAnswer } from './hand-over.js';
@@ -130,7 +131,7 @@ class NetHooks implements TransactionHooks {
     const { reads, text } = analysis;
     if (reads.length === 0 || this.isLate) return undefined;
     const { lazy, terms } = this.transaction;
-    const hasSnapshot = lazy.hasBegun && !terms.isolationLevel.startsWith('READ');
+    const hasSnapshot = lazy.hasBegun && !seesNewCommits(terms);
     if (hasSnapshot) return undefined;
     const atBarrier = (): Wait => this.nets.barrier.wait(this.participant, analysis, this.ask);
     const woken = text.hasSelect ? this.handOver.beforeRead(reads, top, this.ask) : undefined;

@@ -8,7 +8,7 @@ import { FrameStack } from './frame-stack.js';
 import type { AppStatement, TransactionHooks } from './hooks.js';
 import { Abandoned, LazyTransaction } from './lazy-transaction.js';
 import { StatementRunner } from './statement-runner.js';
-import type { TransactionTerms } from './terms.js';
+import { seesNewCommits, type TransactionTerms } from './terms.js';
 
 export type HookFactory = (transaction: RequestTransaction) => TransactionHooks;
 
@@ -221,7 +221,7 @@ export class RequestTransaction {
     if (kind !== 'read' || top.level || !lazy.isPristine) return false;
     // An upload is read before its key is claimed, and the snapshot must be taken after that.
     const isBeforeClaim = !lazy.keyLock && !this.parent;
-    return isBeforeClaim || (isPlainRead && this.terms.isolationLevel.startsWith('READ'));
+    return isBeforeClaim || (isPlainRead && seesNewCommits(this.terms));
   }
 
   private endSessionState(frame: Frame): Promise<void> {

@@ -23,6 +23,11 @@ const LIMIT_LOCK_WAITS: Statement = [
   `SELECT ${tighten('lock_timeout', `${OUTSIDE_LOCK_TIMEOUT_MS}`)}`,
 ];
 
+/** Whether each statement sees what others have committed, and not the transaction's first snapshot. */
+export function seesNewCommits({ isolationLevel }: TransactionTerms): boolean {
+  return isolationLevel.startsWith('READ');
+}
+
 /** Uses up the empty transaction that the connection may have come with. */
 export function beginOn(connection: Connection, { isolationLevel }: TransactionTerms): Statement {
   const verb = connection.hasBegun ? 'SET TRANSACTION' : 'BEGIN';
