@@ -35,21 +35,18 @@ export class CheckoutService {
 
   @Resumable('checkout') // finishes even if the client never comes back
   async checkout(dto: CreateOrder): Promise<Order> {
-    const undo = ({ id }: Order): unknown => this.orders.update(id, { status: 'cancelled' });
-    const order = await this.idempotency.step('order', () => this.orders.save(dto), { undo });
-    const charge = await this.idempotency.step('charge', ({ key }) => this.charge(order, key));
+    const { idempotency, orders, processor } = this;
+    const undo = ({ id }: Order): unknown => orders.update(id, { status: 'cancelled' });
+    const order = await idempotency.step('order', () => orders.save(dto), { undo });
+    const charge = await idempotency.step('charge', ({ key }) => processor.charge(order, key));
     if (charge.declined) throw new HttpException('The card was declined.', 402); // runs the undo
-    return this.book(order.id, charge.id); // commits with the answer
+    return this.markPaid(order.id, charge.id); // commits with the answer
   }
 
-  async book(id: number, chargeId: string): Promise<Order> {
+  async markPaid(id: number, chargeId: string): Promise<Order> {
     await this.orders.update(id, { chargeId });
     await this.orders.update({ id, status: 'pending' }, { status: 'paid' });
     return this.orders.findOneByOrFail({ id });
-  }
-
-  private charge(order: Order, key: string): Promise<Charge> {
-    return this.processor.charge(order, key);
   }
 }
 

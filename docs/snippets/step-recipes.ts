@@ -74,13 +74,13 @@ export class SecurePaymentsController {
     const charge = await idempotency.step('charge', ({ key }) => processor.charge(order, key));
     if (charge.declined) throw new HttpException('The card was declined.', 402);
     if (charge.redirectUrl) return { redirectUrl: charge.redirectUrl };
-    return this.checkout.book(order.id, charge.id);
+    return this.checkout.markPaid(order.id, charge.id);
   }
 
   @Post('processor-events')
   @Idempotent(webhook({ provider: 'processor', eventId }))
   async conclude(@Body() event: { orderId: number; chargeId?: string }): Promise<void> {
-    if (event.chargeId) await this.checkout.book(event.orderId, event.chargeId);
+    if (event.chargeId) await this.checkout.markPaid(event.orderId, event.chargeId);
     else
       await this.orders.update({ id: event.orderId, status: 'pending' }, { status: 'cancelled' });
   }
@@ -100,7 +100,7 @@ export class ExpiredOrders {
       const order = steps[0].result as Order | undefined;
       const charge = steps[1] && (await this.processor.findCharge(steps[1].key));
       if (order && charge && !charge.declined) {
-        return { status: 201, body: await this.checkout.book(order.id, charge.id) };
+        return { status: 201, body: await this.checkout.markPaid(order.id, charge.id) };
       }
       if (order) await this.orders.update(order.id, { status: 'cancelled' });
       return { status: 402, body: { message: 'The card was not charged.' } };
