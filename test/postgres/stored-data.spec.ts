@@ -1,3 +1,4 @@
+import { randomBytes } from 'node:crypto';
 import { Module } from '@nestjs/common';
 import { Cron, ScheduleModule, SchedulerRegistry } from '@nestjs/schedule';
 import { CreateIdempotencyKeys1798675200000, idempotencyTablesSql } from 'nestjs-idempotency-keys';
@@ -134,6 +135,19 @@ describe('the table', () => {
     t.script.handler = () => 'x'.repeat(100_000);
     const [first, retry] = [await t.post('/run', { key: 'k' }), await t.post('/run', { key: 'k' })];
     expect([retry.replayed, retry.text]).toEqual([true, first.text]);
+  });
+
+  test('gives back any bytes, at the sizes where they travel in another way', async () => {
+    const t = await oneApp();
+    const sizes = [24, 48, 64, 96, 1024].flatMap((kB) => [-1, 0, 1].map((n) => kB * 1024 + n));
+    for (const size of [0, 1, ...sizes]) {
+      const [key, bytes] = [newKey(), randomBytes(size)];
+      t.script.handler = ({ response }) => void response.end(bytes);
+      const [first, retry] = [await t.post('/res', { key }), await t.post('/res', { key })];
+      const { answer } = (await t.idempotency.find({ clientId: 'alice', key })).record;
+      const isWhole = [first.bytes, retry.bytes, answer.body].map((each) => bytes.equals(each));
+      expect([size, retry.replayed, isWhole]).toEqual([size, true, [true, true, true]]);
+    }
   });
 
   test('of the same name and another shape stops start-up', async () => {

@@ -1,3 +1,4 @@
+import { bindAndExecute, MAX_COPIED_BYTES } from './bind.js';
 import type { PgClient } from './pg.js';
 import { forgetPrepared, nameOf, preparedNames } from './prepared.js';
 
@@ -38,14 +39,10 @@ export function isAtEnd({ internal, replies }: Pipeline): boolean {
   return replies.length === internal.length - 1;
 }
 
-const MAX_COPIED_BYTES = 64 * 1024;
-
 interface Wire {
   stream: { writable: boolean; write(bytes: Buffer): unknown };
   close(message: { type: 'S'; name: string }): void;
   parse(message: { name?: string; text: string }): void;
-  bind(message: { statement?: string; values: unknown[] }): void;
-  execute(message: object): void;
   flush(): void;
   sync(): void;
 }
@@ -99,7 +96,7 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
       const messages: Buffer[] = [];
       wire.stream = { writable: true, write: messages.push.bind(messages) };
       try {
-        return this.writeTo(wire);
+        return this.writeTo(wire, messages);
       } finally {
         wire.stream = stream;
         const isLarge = messages.some(({ length }) => length > MAX_COPIED_BYTES);
@@ -112,13 +109,12 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
       return !!this.pipeline.appName || super.hasBeenParsed(wire);
     }
 
-    private writeTo(wire: Wire): Error | null {
+    private writeTo(wire: Wire, messages: Buffer[]): Error | null {
       const { internal, app, appName, closesOnFailedEnd } = this.pipeline;
       for (const [text, ...values] of internal) {
         const name = this.prepared && nameOf(text);
         this.parse(wire, name, text);
-        wire.bind({ statement: name, values });
-        wire.execute({});
+        bindAndExecute(name ?? '', values, messages);
       }
       if (app && !appName) return super.submit(wire);
       if (app) {

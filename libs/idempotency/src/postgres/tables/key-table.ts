@@ -12,6 +12,9 @@ import { prepared } from '../connection/prepared.js';
 /** A larger body travels on a pooled connection, so that it delays no other request's batch. */
 export const SMALL_BYTES = 64 * 1024;
 
+/** pg copies a row several times while it gathers it, which costs little only if it is short. */
+const PIECE_BYTES = 24 * 1024;
+
 const COLUMNS = 'client_id, key, fingerprint, status, headers, body, created_at, expires_at';
 export const THIS_KEY = 'client_id = $1 AND key = $2';
 
@@ -63,10 +66,13 @@ export class KeyTable {
     return [this.lookUpSql, JSON.stringify(ids.map((id) => (id ? [id.clientId, id.key] : [])))];
   }
 
+  /** One row for each piece of the body. The subquery decompresses it once for all of them. */
   lookUpWhole({ clientId, key }: RecordId): Statement {
-    const times = `${epochMs('created_at')}, ${epochMs('expires_at')}`;
-    const sql = `SELECT CASE ${STATES} END, ${HEAD}, encode(body, 'base64'), ${times}
-      FROM ${this.table} WHERE ${THIS_KEY}`;
+    const sql = `SELECT CASE ${STATES} END, ${HEAD},
+        encode(substr(whole, start + 1, ${PIECE_BYTES}), 'base64'), ${epochMs('created_at')},
+        ${epochMs('expires_at')}, length(whole)::text, start::text
+      FROM (SELECT *, body || '' AS whole FROM ${this.table} WHERE ${THIS_KEY} OFFSET 0) AS found,
+        generate_series(0, length(whole), ${PIECE_BYTES}) AS start`;
     return [sql, clientId, key];
   }
 
@@ -173,9 +179,12 @@ export function readLookups({ rows }: Reply): Map<number, Lookup> {
   return new Map(rows.map(([index, ...row]) => [Number(index), readRow(row)]));
 }
 
-export function readWhole({ rows: [row] }: Reply): StoredRecord | Extract<Lookup, string> {
-  const record = row ? readRow(row) : 'absent';
+export function readWhole({ rows }: Reply): StoredRecord | Extract<Lookup, string> {
+  const record = rows.length > 0 ? readRow(rows[0]) : 'absent';
   if (typeof record === 'string') return record;
-  const [createdAt, expiresAt] = row.slice(-2).map((ms) => new Date(Number(ms)));
-  return { ...record, createdAt, expiresAt };
+  const [createdAt, expiresAt, length] = rows[0].slice(5).map(Number);
+  const body = Buffer.alloc(length);
+  for (const row of rows) body.write(row[4]!, Number(row.at(-1)), 'base64');
+  const answer = { ...record.answer, body };
+  return { ...record, answer, createdAt: new Date(createdAt), expiresAt: new Date(expiresAt) };
 }
