@@ -45,6 +45,14 @@ export function streamTests(base) {
         },
       ],
       [
+        'a buffer that the route overwrites after end()',
+        '/res',
+        ({ response }) => {
+          const [raw, scratch] = [rawOf(response.hijack?.() ?? response), Buffer.from('ab')];
+          setTimeout(() => (raw.end(scratch), scratch.fill(0)), 10);
+        },
+      ],
+      [
         '@Res() pipeline',
         '/res',
         ({ response }) => pipeline(Readable.from(slowly('a', 'b')), rawOf(response)),

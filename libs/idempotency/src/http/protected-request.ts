@@ -152,9 +152,8 @@ export class ProtectedRequest implements Job, BufferListener {
     const { responder } = this;
     try {
       const result: unknown = await execution.run(() => lastValueFrom(this.next.handle()));
-      const draining = execution.run(() => responder.drain(result));
-      if (!draining) return responder.resolve(result);
-      await draining;
+      if (!responder.mustDrain(result)) return responder.resolve(result);
+      await execution.run(() => responder.drain(result));
     } catch (error) {
       if (responder.chain !== 'running') return;
       if (responder.isCollecting) return this.fail(execution.explain(error));

@@ -41,7 +41,9 @@ export class ProtectedMessage {
   }
 
   last(next: CallHandler): Observable<unknown> {
-    return asAttempt(this.execution!, next);
+    // Every value is a reply.
+    const handle = (): Observable<unknown[]> => next.handle().pipe(toArray());
+    return asAttempt(this.execution!, { handle }).pipe(mergeAll());
   }
 
   private async consume(next: CallHandler): Promise<unknown[]> {

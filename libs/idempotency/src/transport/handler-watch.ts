@@ -1,13 +1,12 @@
 import type { CallHandler } from '@nestjs/common';
-import { from, isObservable, lastValueFrom, mergeAll, type Observable, toArray } from 'rxjs';
+import { from, isObservable, lastValueFrom, type Observable, toArray } from 'rxjs';
 import { Execution } from '../core/execution.js';
 
 type Method = (this: unknown, ...args: unknown[]) => unknown;
 
 /** What the last interceptor of a chain does. It restores the scope if another has lost it. */
-export function asAttempt(execution: Execution, next: CallHandler): Observable<unknown> {
-  const values = execution.attempt(() => lastValueFrom(next.handle().pipe(toArray())));
-  return from(values).pipe(mergeAll());
+export function asAttempt<T>(execution: Execution, next: CallHandler<T>): Observable<T> {
+  return from(execution.attempt(() => lastValueFrom(next.handle())));
 }
 
 /**

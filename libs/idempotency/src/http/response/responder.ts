@@ -12,8 +12,8 @@ import { ExpressBuffer } from './express-buffer.js';
 import { FastifyBuffer, type FastifyReply } from './fastify-buffer.js';
 import { asFiltered, linkToDocs, problemOf, refusalHeaders } from './refusals.js';
 import type { BufferListener, HttpAnswer, ResponseBuffer } from './response-buffer.js';
-import { REPLAYED_HEADER, routeHeaders } from './stored-headers.js';
-import { drainStreamedResult } from './streamed-answer.js';
+import { assertValid, REPLAYED_HEADER, routeHeaders } from './stored-headers.js';
+import { drainStreamedResult, isStreamedResult } from './streamed-answer.js';
 
 /**
  * The way from a handler's result to the client:
@@ -69,15 +69,19 @@ export class Responder {
     return this.held !== undefined;
   }
 
-  /** Collects a result that is a stream, or returns nothing for any other. */
-  drain(result: unknown): Promise<void> | undefined {
-    if (this.route.answersItself || this.chain === 'threw' || !this.isCollecting) return undefined;
+  mustDrain(result: unknown): boolean {
+    if (this.route.answersItself || this.chain === 'threw' || !this.isCollecting) return false;
+    return isStreamedResult(result);
+  }
+
+  drain(result: unknown): Promise<void> {
     return drainStreamedResult(this.buffer, result);
   }
 
   resolve(result: unknown): void {
     if (this.chain !== 'running') return;
     this.chain = 'returned';
+    this.buffer.mayKeepChunks = !this.route.takesResponse && !Buffer.isBuffer(result);
     this.result.resolve(result);
   }
 
@@ -117,6 +121,8 @@ export class Responder {
 
   /** Keeps an answer until `sendHeld`, and returns the part to store. Throws on an invalid header. */
   hold(answer: HttpAnswer, isForeign: boolean): Answer {
+    // Fastify would find out only as it sends, which is after the commit.
+    if (this.buffer instanceof FastifyBuffer) assertValid(answer.headers);
     const headers = routeHeaders(answer.headers, this.ambientHeaders);
     this.held = { answer, isForeign };
     return { status: answer.status, headers, body: answer.body };

@@ -24,6 +24,8 @@ type Held = 'write' | 'end' | 'writeHead' | 'flushHeaders' | 'destroy' | 'emit';
 
 /** Holds an answer at Node's response object: after Nest and the route, before compression. */
 export abstract class ResponseBuffer {
+  /** Set once only Nest and the platform write, and they never use a buffer again. */
+  mayKeepChunks = false;
   protected state: 'collecting' | 'answered' | 'sent' = 'collecting';
   private chunks: Buffer[] = [];
   private size = 0;
@@ -180,8 +182,9 @@ export abstract class ResponseBuffer {
       this.listener?.onBroken(tooLarge(this.maxBytes));
       return false;
     }
-    // A copy: the route may reuse its buffer as soon as the write has returned.
-    this.chunks.push(Buffer.from(chunk as string, encoding as BufferEncoding));
+    // Otherwise a copy: the route may reuse its buffer as soon as the write has returned.
+    const isKept = this.mayKeepChunks && Buffer.isBuffer(chunk);
+    this.chunks.push(isKept ? chunk : Buffer.from(chunk as string, encoding as BufferEncoding));
     return true;
   }
 

@@ -20,6 +20,14 @@ const NEVER_STORED = new Set([
   'upgrade',
 ]);
 
+export function assertValid(headers: OutgoingHttpHeaders): void {
+  for (const [name, value] of Object.entries(headers)) {
+    if (value === undefined) continue;
+    validateHeaderName(name);
+    validateHeaderValue(name, String(value));
+  }
+}
+
 /** The headers that the route set: those that differ from what middleware and guards had left. */
 export function routeHeaders(
   sent: OutgoingHttpHeaders,
@@ -30,12 +38,9 @@ export function routeHeaders(
     .toLowerCase()
     .split(/\s*,\s*/);
   const stored: AnswerHeaders = {};
-  for (const [name, value] of Object.entries(sent)) {
-    if (value === undefined) continue;
-    // Fastify would find out only as it sends, which is after the commit.
-    validateHeaderName(name);
-    validateHeaderValue(name, String(value));
-    if (NEVER_STORED.has(name) || hopByHop?.includes(name)) continue;
+  for (const name in sent) {
+    const value = sent[name];
+    if (value === undefined || NEVER_STORED.has(name) || hopByHop?.includes(name)) continue;
     if (name in before && String(before[name]) === String(value)) continue;
     stored[name] = Array.isArray(value) ? value : String(value);
   }

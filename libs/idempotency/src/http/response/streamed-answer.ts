@@ -9,16 +9,16 @@ export function isWebResponse(value: unknown): value is Response {
   return Object.prototype.toString.call(value) === '[object Response]';
 }
 
+export function isStreamedResult(result: unknown): boolean {
+  return result instanceof StreamableFile || isStream(result) || isWebResponse(result);
+}
+
 /**
- * Reads a returned stream into the buffer, or returns nothing for any other result. Left to Nest, the
- * stream would be dropped when the client hangs up, and its failure answered with a 400.
+ * Reads such a result into the buffer. Left to Nest, the stream would be dropped when the client
+ * hangs up, and its failure answered with a 400.
  */
-export function drainStreamedResult(
-  buffer: ResponseBuffer,
-  result: unknown,
-): Promise<void> | undefined {
+export function drainStreamedResult(buffer: ResponseBuffer, result: unknown): Promise<void> {
   if (isWebResponse(result)) return buffer.drainResponse(result);
-  if (!(result instanceof StreamableFile) && !isStream(result)) return undefined;
 
   const file = result instanceof StreamableFile ? result : undefined;
   const { type = 'application/octet-stream', disposition, length } = file?.getHeaders() ?? {};
