@@ -13,6 +13,7 @@ export const PROTECTOR = Symbol('IdempotencyProtector');
 
 export interface Protector {
   intercept(context: ExecutionContext, next: CallHandler): Observable<unknown>;
+  interceptLast(context: ExecutionContext, next: CallHandler): Observable<unknown>;
 }
 
 /** The link from a decorated class to the module of the app that it runs in. */
@@ -29,10 +30,18 @@ export class IdempotencyInterceptor implements NestInterceptor, OnModuleInit {
     return this.requireModule().intercept(context, next);
   }
 
-  private requireModule(): Protector {
+  protected requireModule(): Protector {
     if (this.protector) return this.protector;
     throw new Error(
       '@Idempotent() is in use, but the app does not import IdempotencyModule.forRoot().',
     );
+  }
+}
+
+/** Ends every protected chain, just before the pipes and the handler. */
+@Injectable()
+export class LastInterceptor extends IdempotencyInterceptor {
+  override intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
+    return this.requireModule().interceptLast(context, next);
   }
 }

@@ -1,5 +1,5 @@
 import { UseInterceptors } from '@nestjs/common';
-import { IdempotencyInterceptor } from './idempotency.interceptor.js';
+import { IdempotencyInterceptor, LastInterceptor } from './idempotency.interceptor.js';
 import type { IdempotentOptions } from '../core/options.js';
 import { IDEMPOTENT } from '../transport/metadata.js';
 import { validDecoratorOptions } from './validate-options.js';
@@ -16,7 +16,7 @@ export function Idempotent(options: IdempotentOptions = {}): ClassDecorator & Me
       throw new Error(`${where}: Nest runs no interceptors on a static or symbol-named method.`);
     }
     Reflect.defineMetadata(IDEMPOTENT, validDecoratorOptions(where, options), target, method!);
-    // This makes Nest create the interceptor. The module gives it its place at start-up.
-    UseInterceptors(IdempotencyInterceptor)(owner);
+    // This makes Nest create the interceptors. The module gives them their places at start-up.
+    UseInterceptors(IdempotencyInterceptor, LastInterceptor)(owner);
   };
 }

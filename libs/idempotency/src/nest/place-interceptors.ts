@@ -2,13 +2,13 @@ import type { NestInterceptor } from '@nestjs/common';
 import type { ApplicationConfig } from '@nestjs/core';
 import type { Execution } from '../core/execution.js';
 import { watched } from '../transport/handler-watch.js';
-import { IdempotencyInterceptor } from './idempotency.interceptor.js';
+import { IdempotencyInterceptor, LastInterceptor } from './idempotency.interceptor.js';
 import type { Handler } from '../transport/handler.js';
 import { copyMetadata, declarerOf, metadata, NEST, WATCHED } from '../transport/metadata.js';
 
 // The interceptor must be first among a handler's global, class and method interceptors. That makes
 // an app's own transaction interceptor a savepoint, and keeps replays out of all the others. It
-// leads only lists that have other members, so that undecorated routes do not gain a chain.
+// leads only lists that have other members, since each link of a chain costs time.
 
 export function leadGlobalInterceptors(config: ApplicationConfig, first: NestInterceptor): void {
   const registered = config.getGlobalInterceptors.bind(config);
@@ -21,18 +21,17 @@ export function leadGlobalInterceptors(config: ApplicationConfig, first: NestInt
 }
 
 /** Changes only the class, in a way that holds for every app that uses it and can be repeated. */
-export function placeInterceptors(handler: Handler, last: NestInterceptor): void {
-  const othersOn = (target: object): unknown[] =>
-    (metadata<unknown[]>(NEST.interceptors, target) ?? []).filter(
-      (other) => other !== IdempotencyInterceptor && other !== last,
+export function placeInterceptors(handler: Handler): void {
+  const lead = (target: object, ...last: unknown[]): void => {
+    const others = (metadata<unknown[]>(NEST.interceptors, target) ?? []).filter(
+      (other) => other !== IdempotencyInterceptor && other !== LastInterceptor,
     );
-  const onClass = othersOn(handler.controller);
-  const classList = onClass.length > 0 ? [IdempotencyInterceptor, ...onClass] : [];
-  Reflect.defineMetadata(NEST.interceptors, classList, handler.controller);
-
+    const list = others.length > 0 ? [IdempotencyInterceptor, ...others, ...last] : last;
+    Reflect.defineMetadata(NEST.interceptors, list, target);
+  };
+  lead(handler.controller);
   handler.method = watch(handler);
-  const methodList = [IdempotencyInterceptor, ...othersOn(handler.method), last];
-  Reflect.defineMetadata(NEST.interceptors, methodList, handler.method);
+  lead(handler.method, LastInterceptor);
 }
 
 function watch({ controller, name, method }: Handler): object {

@@ -3,7 +3,6 @@ import {
   type ExecutionContext,
   Inject,
   Injectable,
-  type NestInterceptor,
   type OnModuleInit,
 } from '@nestjs/common';
 import {
@@ -42,10 +41,6 @@ type Protect = (context: ExecutionContext) => Protection | undefined;
 const PROTECTION = Symbol('protection');
 type Context = ExecutionContext & { [PROTECTION]?: Protection };
 
-const lastInterceptor: NestInterceptor = {
-  intercept: (context: Context, next) => context[PROTECTION]?.last(next) ?? next.handle(),
-};
-
 /** Wires the decorated handlers of one app, before Nest builds its routes and listeners. */
 @Injectable()
 export class ProtectedHandlers implements Protector, OnModuleInit {
@@ -62,7 +57,7 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
     const handlers = findHandlers(discovery);
     for (const handler of handlers) {
       if (!handler.options) continue;
-      placeInterceptors(handler, lastInterceptor);
+      placeInterceptors(handler);
       if (handler.isMessageHandler) continue;
       if (handler.isMutation) {
         const mutation = describeMutation(handler, options);
@@ -100,6 +95,12 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
     if (!protection) return next.handle();
     context[PROTECTION] = protection;
     return protection.first(next);
+  }
+
+  /** In a chain with no other interceptor, it is the first as well. */
+  interceptLast(context: Context, next: CallHandler): Observable<unknown> {
+    const handle = (): Observable<unknown> => context[PROTECTION]?.last(next) ?? next.handle();
+    return this.intercept(context, { handle });
   }
 
   private register({ controller, name }: Handler, protect: Protect): void {
