@@ -41,7 +41,8 @@ export async function readServerInfo(pool: Pool, database: Database): Promise<Se
     beforeCommit: [
       prepared(`SELECT set_config('role', $1, true),
          CASE WHEN array_position(${DURABILITY}, current_setting('synchronous_commit'))
-           < array_position(${DURABILITY}, $2) THEN set_config('synchronous_commit', $2, true) END`),
+           < array_position(${DURABILITY}, $2) THEN set_config('synchronous_commit', $2, true) END
+         WHERE current_setting('role') <> $1 OR current_setting('synchronous_commit') <> $2`),
       role,
       durability,
     ],
