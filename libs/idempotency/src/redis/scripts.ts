@@ -29,8 +29,9 @@ const PRELUDE = `
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local function claim(owner, leaseMs) return string.format('claim %s %.0f', owner, now + leaseMs) end
-local function holder()
-  local owner, leaseEnd = string.match(redis.call('GETRANGE', KEYS[1], 0, 79), '^claim (%S+) (%d+)$')
+local function holder(value)
+  value = value or redis.call('GETRANGE', KEYS[1], 0, 79)
+  local owner, leaseEnd = string.match(value, '^claim (%S+) (%d+)$')
   return owner, owner and tonumber(leaseEnd) > now
 end
 -- A full Redis refuses a script only at its first write, and never refuses PEXPIRE. So work that
@@ -42,9 +43,9 @@ end`;
 
 const BODIES: Record<keyof Scripts, string> = {
   claim: `
-    local owner, alive = holder()
-    local record = not owner and redis.call('GET', KEYS[1])
-    if record then return record end
+    local value = redis.call('GET', KEYS[1])
+    local owner, alive = holder(value or '')
+    if value and not owner then return value end
     -- ioredis sends a command again if its reply was lost with the connection.
     if owner and owner ~= ARGV[1] then
       if alive then return 'in_flight' end
