@@ -12,7 +12,9 @@ export function toStoredReply(reply: unknown): StoredReply {
 }
 
 export function readStoredReplies(json: string): unknown[] {
-  return (JSON.parse(json, reviveBuffers) as StoredReply[]).map(({ value }) => value);
+  // A reviver makes parsing several times slower.
+  const reviver = json.includes('"type":"Buffer"') ? reviveBuffers : undefined;
+  return (JSON.parse(json, reviver) as StoredReply[]).map(({ value }) => value);
 }
 
 function reviveBuffers(_: string, value: unknown): unknown {

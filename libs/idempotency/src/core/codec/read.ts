@@ -82,7 +82,9 @@ export function readGraph(
   }
 }
 
+/** Assigning is faster than defining, but could meet a setter, such as that of `__proto__`. */
 function put(target: object, name: string, value: unknown): void {
+  if (!(name in target)) return void ((target as Record<string, unknown>)[name] = value);
   const descriptor = { value, enumerable: true, writable: true, configurable: true };
   Object.defineProperty(target, name, descriptor);
 }

@@ -48,13 +48,11 @@ export class GraphWriter {
   }
 
   private slot(value: unknown, place: Place): Slot {
-    if (value === null || typeof value === 'string' || typeof value === 'boolean') return value;
+    if (isOwnSlot(value)) return value;
     if (value === undefined) return this.add(['undefined']);
     if (typeof value === 'bigint') return this.add(['bigint', String(value)]);
     if (Object.is(value, -0)) return this.add(['number', '-0']);
-    if (typeof value === 'number') {
-      return isFinite(value) ? value : this.add(['number', String(value)]);
-    }
+    if (typeof value === 'number') return this.add(['number', String(value)]);
     if (typeof value !== 'object') this.refuse(`a ${typeof value}`, place, USE_DATA);
     if (types.isDate(value)) return this.add(['date', String(value.getTime())]);
     if (Buffer.isBuffer(value)) return this.add(['bytes', value.toString('base64')]);
@@ -114,13 +112,15 @@ export class GraphWriter {
 
   private members(value: object, prototypes: object[], owner: Place, className?: string): Member[] {
     return Object.getOwnPropertyNames(value).map((name): Member => {
-      const isListed = Object.prototype.propertyIsEnumerable.call(value, name);
-      if (!isListed || this.classes.marks?.excludes(prototypes, name)) {
+      const property = Object.getOwnPropertyDescriptor(value, name);
+      if (!property?.enumerable || (className && this.classes.marks?.excludes(prototypes, name))) {
         this.isJson = false;
         return [name];
       }
+      const member: unknown = property.get ? undefined : Reflect.get(value, name);
+      if (isOwnSlot(member)) return [name, member];
       const place = { path: `${owner.path}.${name}`, shape: owner.shape?.member(name, className) };
-      if (!getterOf(value, name)) return [name, this.slot(Reflect.get(value, name), place)];
+      if (!property.get) return [name, this.slot(member, place)];
       // Some apps copy a class's getters to its instances, so that JSON shows them.
       if (prototypes.some((prototype) => getterOf(prototype, name))) {
         return [name, this.add(['getter'])];
@@ -151,6 +151,12 @@ export class GraphWriter {
     const where = path ? `holds ${kind} at ${path.replace(/^\./, '')}` : `is ${kind}`;
     throw new TypeError(`Cannot store ${this.what} for a retry: it ${where}. ${fix}`);
   }
+}
+
+/** JSON holds it as it is, so it needs no node. */
+function isOwnSlot(value: unknown): value is string | number | boolean | null {
+  if (typeof value === 'number') return isFinite(value) && !Object.is(value, -0);
+  return value === null || typeof value === 'string' || typeof value === 'boolean';
 }
 
 /** Its content is not in its properties, as with a `Response`, a stream or a `RegExp`. */
