@@ -43,6 +43,19 @@ export function forwardTests(t) {
     await t.expectRows(UNDONE);
   });
 
+  test("an SDK's thrown 402 is answered alike by the first call and after a resume", async () => {
+    const { shop, id } = t;
+    const thrown = Object.assign(new Error('Your card was declined.'), { statusCode: 402 });
+    await shop.abandon(`${id} resumed`);
+    shop.at = (part) => (part === 'charge' ? Promise.reject(thrown) : undefined);
+    await shop.idempotency.resume(addressOf(`${id} resumed`));
+    const answer = { status: 402, json: { statusCode: 402, message: thrown.message } };
+    const answers = [await shop.order(`${id} resumed`), await shop.order(id)];
+    expect(answers).toMatchObject([answer, answer]);
+    expect(shop.outcomes.at(-1).error.cause).toBe(thrown);
+    await t.expectRows(['order', 'stock', 'undo stock', 'undo order']);
+  });
+
   test("resume() finishes a route's undos, and stores the route's answer", async () => {
     const { shop, id } = t;
     await shop.abandon(id, 'undo order', 402);

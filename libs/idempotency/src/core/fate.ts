@@ -74,11 +74,11 @@ export function answerOf(error: unknown): Answer {
   return { status, headers: JSON_HEADERS, body: Buffer.from(JSON.stringify(body)) };
 }
 
-export function errorOf({ status, body }: Answer): HttpException {
+export function errorOf({ status, body }: Answer, cause?: unknown): HttpException {
   try {
-    return new HttpException(JSON.parse(body.toString()) as object, status);
+    return new HttpException(JSON.parse(body.toString()) as object, status, { cause });
   } catch {
-    return new HttpException(body.toString(), status);
+    return new HttpException(body.toString(), status, { cause });
   }
 }
 

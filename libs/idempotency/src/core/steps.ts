@@ -1,3 +1,4 @@
+import { HttpException } from '@nestjs/common';
 import { IdempotencyException, messageOf, misuse, stepsChanged, tooLarge } from './exception.js';
 import type { Execution, StepOptions, StepRunner, StepWork } from './execution.js';
 import { answerOf, errorOf, isClientError, isFinal } from './fate.js';
@@ -144,8 +145,10 @@ export class Steps implements StepRunner {
       return value;
     } catch (thrown) {
       const error = this.failure ? errorOf(this.failure.answer) : thrown;
-      if (isFinal(error, execution)) method.answer = answerOf(error);
-      throw error;
+      if (!isFinal(error, execution)) throw error;
+      method.answer = answerOf(error);
+      // A late retry gets an SDK's 402 in this form too, and Nest 12 would answer the original with 500.
+      throw error instanceof HttpException ? error : errorOf(method.answer, error);
     } finally {
       method.hasEnded = true;
     }
