@@ -1,4 +1,4 @@
-// Sends many keys through one app, and reports what it holds before and after. It runs outside
+// Sends many keys through one app, and reports what it holds after each round. It runs outside
 // Jest, whose sandbox slows every request and keeps objects of its own alive.
 import { Agent } from 'node:http';
 import { Session } from 'node:inspector/promises';
@@ -7,7 +7,7 @@ import { startApp } from '../support/app.js';
 import { scripted } from '../support/scripted.controller.js';
 import { sleep, until } from '../support/waiting.js';
 
-const [warmUpKeys, keys] = process.argv.slice(2).map(Number);
+const [warmUpKeys, rounds, keysInRound] = process.argv.slice(2).map(Number);
 
 const { script, controller } = scripted();
 const hangUps = new Map();
@@ -88,8 +88,10 @@ async function holdings() {
 }
 
 await sendKeys(warmUpKeys);
-const before = await holdings();
-await sendKeys(keys);
-const after = await holdings();
-console.log(JSON.stringify({ before, after, records: await t.records() }));
+const samples = [await holdings()];
+for (let round = 0; round < rounds; round++) {
+  await sendKeys(keysInRound);
+  samples.push(await holdings());
+}
+console.log(JSON.stringify({ samples, records: await t.records() }));
 await t.close();
