@@ -1,4 +1,3 @@
-import { ignore } from '../core/async.js';
 import { leaveScopes } from '../core/scope.js';
 import type { Database, PgClient, PgPool, Requests } from '../postgres/session.js';
 import { type Callback, parseCall, settle } from './query-call.js';
@@ -71,7 +70,6 @@ export class PoolJoin {
   /** The app may have begun a transaction or chosen a tenant on it, so its statements cannot move. */
   private refuseInRequests(client: PgClient, requests: Requests): void {
     const query = client.query.bind(client);
-    client.on('error', ignore);
     client.query = (...args) => {
       if (this.leased.has(client) || !requests.current) return query(...args);
       const error = new Error(

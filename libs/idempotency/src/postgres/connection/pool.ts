@@ -15,7 +15,7 @@ const HOUSEKEEPING_TIMEOUT_MS = 30_000;
 interface LeaseRequest {
   clientId: string | undefined;
   isolationLevel: IsolationLevel;
-  patienceMs: number;
+  timeoutMs: number;
   /** Its request holds a connection already, so it may take the one that is kept free. */
   isSecond: boolean;
 }
@@ -47,7 +47,7 @@ export class Pool {
   /** For a request's transaction. */
   async lease(request: LeaseRequest, lender: Lender): Promise<Connection> {
     const { options } = this.database.pool;
-    const timeoutMs = Math.min(request.patienceMs, options.connectionTimeoutMillis || Infinity);
+    const timeoutMs = Math.min(request.timeoutMs, options.connectionTimeoutMillis || Infinity);
     const deadline = performance.now() + timeoutMs;
     if (!request.isSecond && this.freePermits > 0) this.freePermits--;
     else if (!request.isSecond) await this.waitForPermit(request.clientId, timeoutMs);
@@ -156,13 +156,13 @@ export class Pool {
 
   /** An abandoned `BEGIN` must not get a server later, when the process may be frozen. */
   private async connectAndBegin(
-    { isolationLevel, patienceMs }: LeaseRequest,
+    { isolationLevel, timeoutMs }: LeaseRequest,
     abandoned: Promise<void>,
   ): Promise<Connection> {
     const connection = await this.connect();
     void abandoned.then(() => connection.destroy(noConnection()));
     try {
-      await connection.sendWithin(patienceMs, [[`BEGIN ISOLATION LEVEL ${isolationLevel}`]]);
+      await connection.sendWithin(timeoutMs, [[`BEGIN ISOLATION LEVEL ${isolationLevel}`]]);
     } catch (error) {
       connection.destroy(error as Error);
       throw error;

@@ -139,8 +139,8 @@ export class LockManager implements LockOwner, Lender {
     );
   }
 
-  private async connectToWrite(patienceMs: number): Promise<Connection | undefined> {
-    const request = { clientId: undefined, isSecond: false, patienceMs };
+  private async connectToWrite(timeoutMs: number): Promise<Connection | undefined> {
+    const request = { clientId: undefined, isSecond: false, timeoutMs };
     if (this.isPooled)
       return this.pool.lease({ ...request, isolationLevel: 'READ COMMITTED' }, this);
     const connecting = this.spare.connect();

@@ -93,7 +93,7 @@ export class LazyTransaction extends SerialQueue {
       clientId: this.lock?.key?.id.clientId,
       isolationLevel,
       isSecond,
-      patienceMs: timeoutMs,
+      timeoutMs,
     };
     try {
       this.connection = await this.store.pool.lease(request, this.store.locks);
