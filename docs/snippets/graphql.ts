@@ -8,7 +8,7 @@ import {
   Resolver,
 } from '@nestjs/graphql';
 import { InjectRepository } from '@nestjs/typeorm';
-import { type FoundKey, IdempotencyService, Idempotent } from 'nestjs-idempotency-keys';
+import { IdempotencyService, Idempotent, type KeyStatus } from 'nestjs-idempotency-keys';
 import { Column, Entity, PrimaryGeneratedColumn, Repository } from 'typeorm';
 
 @Entity()
@@ -38,6 +38,6 @@ export const byMutationId = Idempotent({
   key: (context) => GqlExecutionContext.create(context).getArgs<Input>().input.clientMutationId,
 });
 
-export function findPayment(idempotency: IdempotencyService): Promise<FoundKey | undefined> {
+export function findPayment(idempotency: IdempotencyService): Promise<KeyStatus | undefined> {
   return idempotency.find({ clientId: 'alice', key: ['8e03978e', 'pay'] });
 }

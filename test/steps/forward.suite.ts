@@ -17,7 +17,11 @@ export function forwardTests(t) {
       { resumable: 'checkout', route: 'Orders.create' },
     ]);
     expect([await resume(), await resume(), t.parts]).toEqual([true, false, ['charge', 'booked']]);
-    expect([await shop.state(id), await shop.idempotency.unfinished()]).toEqual(['resumed', []]);
+    expect(await shop.idempotency.unfinished()).toEqual([]);
+    expect(await shop.idempotency.find(addressOf(id))).toEqual({
+      state: 'resumed',
+      result: { paid: id, at: new Date(0) },
+    });
     expect(shop.outcomes.at(-1)).toMatchObject({
       source: 'resume',
       operation: 'checkout',
@@ -36,7 +40,11 @@ export function forwardTests(t) {
   test('a final failure while resuming runs the undos, and is kept for the late retry', async () => {
     const { shop, id } = t;
     await shop.abandon(id, 'charge', 402);
-    expect([await resume(), await shop.state(id)]).toEqual([true, 'resumed']);
+    expect(await resume()).toBe(true);
+    expect(await shop.idempotency.find(addressOf(id))).toMatchObject({
+      state: 'resumed',
+      error: { status: 402, response: { reason: 'declined' } },
+    });
     t.parts.length = 0;
     expect(await shop.order(id, 402)).toMatchObject({ status: 402, json: { reason: 'declined' } });
     expect([t.parts, await shop.state(id)]).toEqual([[], 'finished']);

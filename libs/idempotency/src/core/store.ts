@@ -38,7 +38,7 @@ export type ClaimResult = KeyState | { state: 'claimed'; claim: Claim };
 
 export type FoundKey =
   | { state: 'finished'; record: StoredRecord }
-  | { state: 'unknown' | 'resumed' }
+  | { state: 'unknown' }
   /** `unfinished`: it has begun steps, and nobody is running it. */
   | { state: 'in_flight' | 'unfinished'; operation?: StoredOperation };
 

@@ -1,9 +1,10 @@
 import { isDeepStrictEqual } from 'node:util';
-import { Inject, Injectable } from '@nestjs/common';
+import { type HttpException, Inject, Injectable } from '@nestjs/common';
 import type { Stored } from '../core/codec/stored.js';
 import { Engine } from '../core/engine.js';
 import { messageOf, misuse } from '../core/exception.js';
 import { Execution, type StepOptions, type StepRunner, type StepWork } from '../core/execution.js';
+import { errorOf } from '../core/fate.js';
 import { fingerprintOf } from '../core/fingerprint.js';
 import { type ClientId, clientScope, consumerScope, type Key, keyText } from '../core/identity.js';
 import { logger } from '../core/log.js';
@@ -41,8 +42,9 @@ export interface RunResult<T> {
 export type KeyStatus =
   | { state: 'finished'; record: StoredRecord }
   | ({ state: 'unfinished' | 'in_flight' } & Partial<UnfinishedOperation>)
-  /** `resumed`: its method has ended, and no retry has come for the answer. */
-  | { state: 'resumed' | 'unknown' };
+  /** Its method has returned `result`, or failed for good with `error`, and no retry has come. */
+  | { state: 'resumed'; result?: unknown; error?: HttpException }
+  | { state: 'unknown' };
 
 function recordId({ clientId, consumer, key }: KeyAddress): RecordId {
   const scope = consumer === undefined ? clientScope(clientId) : consumerScope(consumer);
@@ -169,7 +171,11 @@ export class IdempotencyService {
         : found && { state: found.state };
     }
     const { method, ...opened } = new Notes(this.engine.vault, id).openRecord(found.record);
-    return method ? { state: 'resumed' } : { ...found, record: { ...found.record, ...opened } };
+    if (!method) return { ...found, record: { ...found.record, ...opened } };
+    const { answer } = opened;
+    return answer.status < 400
+      ? { state: 'resumed', result: this.engine.codec.decode(answer.body) }
+      : { state: 'resumed', error: errorOf(answer) };
   }
 
   /** The operations that have begun steps, have stored no answer and are not running. Oldest first. */
