@@ -1,6 +1,6 @@
 import { logs } from '../support/app.js';
 import { gate, until } from '../support/waiting.js';
-import { stateOf } from './adapters.js';
+import { ADAPTERS, stateOf } from './adapters.js';
 import { decline } from './promises.suite.js';
 
 const ignore = () => {};
@@ -143,6 +143,23 @@ export function transactionTests(t) {
       [...'abcde'],
       [...'abcde'],
     ));
+
+  test('a client rolls back by hand inside the transaction of another database', async () => {
+    const other = await ADAPTERS[t.name](t.database.directUrl, 1);
+    const byHand = async () => {
+      const client = t.pool ? await t.pool.connect() : t.options.dataSource.createQueryRunner();
+      for (const [reference, isKept] of Object.entries({ a: true, b: false, c: true })) {
+        await (client.startTransaction?.() ?? client.query('BEGIN'));
+        await client.query('INSERT INTO charges (reference, amount) VALUES ($1, 1)', [reference]);
+        if (isKept) await (client.commitTransaction?.() ?? client.query('COMMIT'));
+        else await (client.rollbackTransaction?.() ?? client.query('ROLLBACK'));
+      }
+      await client.release();
+    };
+    const { status } = await t.post(() => other.db.transaction(byHand));
+    await other.close();
+    expect([status, await t.references()]).toEqual([201, ['a', 'c']]);
+  });
 
   test('what a failed handler has left behind is rolled back, and is not rejected', async () => {
     const answered = gate();

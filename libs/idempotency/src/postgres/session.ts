@@ -15,6 +15,8 @@ export type Query = (query: unknown, values?: unknown) => Promise<unknown>;
 
 /** The context of a call that will begin a transaction, and then has that as its frame. */
 class TransactionScope extends TransactionContext {
+  /** The latest transaction that was begun by hand inside it, which may outlast its own. */
+  handMade?: TransactionContext;
   private hasBegun = false;
 
   constructor(
@@ -121,7 +123,8 @@ export class Session {
     const [context, own] = [this.context(), this.own()];
     if (!context) return false;
     const current = TransactionContext.current(this.store);
-    const scope = current instanceof TransactionScope && current.adopt(this) ? current : undefined;
+    const around = current instanceof TransactionScope ? current : undefined;
+    const scope = around?.adopt(this) ? around : undefined;
     this.assertNotUndone(own);
     if (own?.transaction.state.isAborted(own.frame)) throw inFailedTransaction();
     const opened = await inContext(context, (base) => {
@@ -129,6 +132,7 @@ export class Session {
       return base.open(scope?.kind ?? 'manual', this);
     });
     if (opened) this.begun.push(scope ? Object.assign(scope, opened) : opened);
+    if (!scope && around?.session === this) around.handMade = opened;
     return !!opened;
   }
 
@@ -153,7 +157,7 @@ export class Session {
     // TypeORM also rolls back when a start has failed, which must not end the transaction around it.
     const current = TransactionContext.current(this.store);
     const isInScope = current instanceof TransactionScope && current.session === this;
-    if (isInScope && !this.begun.includes(current)) return false;
+    if (isInScope && !this.begun.includes(current) && current.handMade !== own) return false;
     try {
       if (own.frame.state === 'released') {
         throw new Error('The inner transaction cannot be rolled back: the answer was sent.');
