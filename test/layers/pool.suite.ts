@@ -47,6 +47,35 @@ export function poolTests(t) {
     expect(await t.references()).toEqual(['a', 'b', 'c']);
   });
 
+  test.each(['/plain', '/run'])('a query may be an object with getters on %s', async (path) => {
+    const insert = (reference) =>
+      new (class {
+        get text() {
+          return INSERT;
+        }
+        get values() {
+          return [reference];
+        }
+      })();
+    const insertBoth = async () => {
+      for (const reference of ['a', 'b']) await t.pool.query(insert(reference));
+    };
+    expect((await t.post(insertBoth, { path })).status).toBe(201);
+    expect(await t.references()).toEqual(['a', 'b']);
+  });
+
+  test.each(['/plain', '/run'])("a cursor's callback gets the fields on %s", async (path) => {
+    const read = async () => {
+      const client = await t.pool.connect();
+      const cursor = client.query(new Cursor('SELECT 1 AS n'));
+      const [, rows, { fields }] = await new Promise((end) => cursor.read(5, (...all) => end(all)));
+      await cursor.close();
+      client.release();
+      return [rows, fields[0].name];
+    };
+    expect((await t.post(read, { path })).json).toEqual([[{ n: 1 }], 'n']);
+  });
+
   test('every form of call is undone with the request', async () => {
     expect((await t.post(() => everyForm().then(decline))).status).toBe(400);
     expect(await t.references()).toEqual([]);

@@ -28,13 +28,17 @@ export function serveCursor(cursor: Cursor, query: Query): void {
     cursor.values ?? [],
   );
   declared.catch(ignore);
-  const fetch = async (count: number): Promise<unknown> => {
+  let closed: Promise<unknown> | undefined;
+  const fetch = async (count: number): Promise<{ rows: unknown[] }> => {
+    if (closed) return { rows: [] };
     await declared;
     const text = `FETCH ${Math.trunc(count) || 'ALL'} FROM ${name}`;
-    return ((await query({ text, rowMode, types })) as { rows: unknown }).rows;
+    return (await query({ text, rowMode, types })) as { rows: unknown[] };
   };
-  let closed: Promise<unknown> | undefined;
-  cursor.read = (count, callback) => settle(closed?.then(() => []) ?? fetch(count), callback);
+  cursor.read = (count, callback) =>
+    callback
+      ? void fetch(count).then((result) => callback(null, result.rows, result), callback)
+      : fetch(count).then(({ rows }) => rows);
   cursor.close = (callback) =>
     settle((closed ??= declared.then(() => query(`CLOSE ${name}`)).then(ignore, ignore)), callback);
 }

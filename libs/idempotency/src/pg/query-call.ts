@@ -9,6 +9,8 @@ export interface QueryCall {
   callback?: Callback;
 }
 
+const NO_CALLBACK = { callback: { value: undefined, writable: true } };
+
 /** The arguments of pg's `query()`, in any of its forms. */
 export function parseCall(requests: Requests, [query, values, last]: unknown[]): QueryCall {
   const config = query as { text: string; submit?: unknown; callback?: Callback };
@@ -21,7 +23,8 @@ export function parseCall(requests: Requests, [query, values, last]: unknown[]):
   }
   const given = typeof values === 'function' ? values : last;
   return {
-    query: config.callback ? { ...config, callback: undefined } : query,
+    // A spread would miss the getters of its class.
+    query: config.callback ? Object.create(config, NO_CALLBACK) : query,
     values: values === given ? undefined : values,
     text: typeof query === 'string' ? query : config.text,
     callback: (given as Callback | undefined) ?? config.callback,

@@ -80,8 +80,7 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
     ) {
       const { internal, app } = pipeline;
       const query = app?.query ?? internal.map(([text]) => text).join('; ');
-      // Older versions of pg write the callback into the object, which the app may use again.
-      super(typeof query === 'string' ? query : { ...query }, app?.values, callback);
+      super(typeof query === 'string' ? query : copyOf(query), app?.values, callback);
       // Still unnamed to pg. With no name, OpenTelemetry's SQL commenter sends a plain copy instead.
       this.name ??= '';
     }
@@ -187,6 +186,14 @@ export function sendPipeline(client: PgClient, pipeline: Pipeline): Promise<unkn
 
 /** The options of a query that leave it one statement with one answer. */
 const PLAIN_OPTIONS = new Set(['text', 'values', 'rowMode', 'types', 'name']);
+
+/**
+ * Older versions of pg write the callback into the object, which the app may use again. A spread
+ * would miss the getters of its class.
+ */
+export function copyOf(query: object): object {
+  return Object.fromEntries([...PLAIN_OPTIONS].map((key) => [key, Reflect.get(query, key)]));
+}
 
 /** Whether the app's query can follow other statements in one round trip. */
 function isSingle(app: AppQuery, client: PgClient): boolean {

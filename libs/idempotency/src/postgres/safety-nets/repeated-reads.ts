@@ -1,6 +1,6 @@
 import { hash } from 'node:crypto';
 import { serialize } from 'node:v8';
-import type { AppQuery } from '../connection/pipeline.js';
+import { type AppQuery, copyOf } from '../connection/pipeline.js';
 import { overlap } from '../transaction/commit-state.js';
 import type { Frame } from '../transaction/frame.js';
 import type { AppStatement } from '../transaction/hooks.js';
@@ -79,7 +79,9 @@ export class RepeatedReads {
       const unlocked = withoutRowLocks(sql);
       handMade.lockingReads.push({
         query:
-          typeof query === 'string' ? unlocked : { ...query!, name: undefined, text: unlocked },
+          typeof query === 'string'
+            ? unlocked
+            : { ...copyOf(query!), name: undefined, text: unlocked },
         values,
         tables,
         locked: /\bSKIP\s+LOCKED\b/i.test(text.code) ? digestsOf(result) : undefined,
