@@ -86,6 +86,19 @@ export function streamTests(base) {
       expect([t.script.runs, logs]).toEqual([1, []]);
     });
 
+    // Express turns bytes that a handler returns into JSON.
+    if (!isExpress) {
+      test.each([Uint8Array, Buffer])(
+        'a returned array of bytes (%#) may be used again',
+        async (Bytes) => {
+          const [key, scratch] = [newKey(), Bytes.from([97, 98])];
+          t.script.handler = () => (setImmediate(() => scratch.fill(0)), scratch);
+          const answers = [await t.post('/run', { key }), await t.post('/run', { key })];
+          expect(answers.map(({ text }) => text)).toEqual(['ab', 'ab']);
+        },
+      );
+    }
+
     const begin = {
       write: (raw) => raw.write('first,'),
       writeHead: (raw) => raw.writeHead(201),

@@ -81,7 +81,7 @@ export class Responder {
   resolve(result: unknown): void {
     if (this.chain !== 'running') return;
     this.chain = 'returned';
-    this.buffer.mayKeepChunks = !this.route.takesResponse && !Buffer.isBuffer(result);
+    this.buffer.mayKeepChunks = !this.route.takesResponse && !ArrayBuffer.isView(result);
     this.result.resolve(result);
   }
 
