@@ -1,4 +1,4 @@
-import { Controller, Post } from '@nestjs/common';
+import { Controller, Post, UseInterceptors } from '@nestjs/common';
 import { Test } from '@nestjs/testing';
 import { FastifyAdapter } from '@nestjs/platform-fastify';
 import { TypeOrmModule } from '@nestjs/typeorm';
@@ -76,6 +76,26 @@ test("a method's options override the class's, which override the module's; subc
     'class 00:00:03',
     'class 00:00:02',
   ]);
+});
+
+test('a subclass that overrides every route is protected, also after an app on its base class', async () => {
+  const calls = [];
+  const counting = { intercept: (_context, next) => (calls.push('interceptor'), next.handle()) };
+  @Controller()
+  class Base {
+    @Post('pay') @Idempotent() pay() {}
+  }
+  @Controller()
+  class Derived extends Base {
+    @Post('pay') @UseInterceptors(counting) pay() {
+      calls.push('handler');
+    }
+  }
+  await oneApp({ controllers: [Base] });
+  const [t, key] = [await oneApp({ controllers: [Derived] }), newKey()];
+  await t.post('/pay', { key });
+  expect((await t.post('/pay', { key })).replayed).toBe(true);
+  expect(calls).toEqual(['interceptor', 'handler']);
 });
 
 test('a decorator that replaces the method without its metadata does not remove the protection', async () => {

@@ -30,8 +30,23 @@ export function placeInterceptors(handler: Handler): void {
     Reflect.defineMetadata(NEST.interceptors, list, target);
   };
   lead(handler.controller);
+  keepCreated(handler.controller.prototype as object);
   handler.method = watch(handler);
   lead(handler.method, LastInterceptor);
+}
+
+/**
+ * Nest creates only the interceptors that a class or its methods name. In a later app, a subclass
+ * that overrides every route would name none, and so go unprotected.
+ */
+function keepCreated(prototype: object): void {
+  const value = (): void => {};
+  Reflect.defineMetadata(NEST.interceptors, [IdempotencyInterceptor, LastInterceptor], value);
+  Object.defineProperty(prototype, 'idempotencyInterceptors', {
+    value,
+    writable: true,
+    configurable: true,
+  });
 }
 
 function watch({ controller, name, method }: Handler): object {
