@@ -23,7 +23,10 @@ export const interruptedSteps: Check = async (first, baseline) => {
         (await onceOnly(trial, baseline, `A ${what}, and its retry,`)) ??
         usualAnswer(retry, baseline, `The retry of a ${what}`);
       if (problem)
-        return `${problem} Make each outside call in a step, with that step's key or with { recover }.`;
+        return (
+          `${problem} Make each outside call in a step, with that step's key or with { recover }. ` +
+          'In countEffects, count the calls that repeat a key once.'
+        );
     }
   }
 };
