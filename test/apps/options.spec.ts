@@ -3,7 +3,7 @@ import { Test } from '@nestjs/testing';
 import { FastifyAdapter } from '@nestjs/platform-fastify';
 import { TypeOrmModule } from '@nestjs/typeorm';
 import { IdempotencyModule, Idempotent } from 'nestjs-idempotency-keys';
-import { moduleOf } from '../support/app.js';
+import { moduleOf, startApp } from '../support/app.js';
 import { createDatabase } from '../support/database.js';
 import { newKey, send } from '../support/http-client.js';
 import { closeApps, oneApp } from '../support/suite.js';
@@ -92,10 +92,11 @@ test('a subclass that overrides every route is protected, also after an app on i
     }
   }
   await oneApp({ controllers: [Base] });
-  const [t, key] = [await oneApp({ controllers: [Derived] }), newKey()];
+  // With no other controller, which would name the interceptors too.
+  const [t, key] = [await startApp({ controllers: [Derived] }), newKey()];
   await t.post('/pay', { key });
-  expect((await t.post('/pay', { key })).replayed).toBe(true);
-  expect(calls).toEqual(['interceptor', 'handler']);
+  const { replayed } = await t.post('/pay', { key }).finally(() => t.close());
+  expect([replayed, calls]).toEqual([true, ['interceptor', 'handler']]);
 });
 
 test('a decorator that replaces the method without its metadata does not remove the protection', async () => {

@@ -81,7 +81,7 @@ export class Responder {
   resolve(result: unknown): void {
     if (this.chain !== 'running') return;
     this.chain = 'returned';
-    this.buffer.mayKeepChunks = !this.route.takesResponse && !ArrayBuffer.isView(result);
+    this.buffer.mayKeepChunks = this.buffer instanceof ExpressBuffer && !this.route.takesResponse;
     this.result.resolve(result);
   }
 

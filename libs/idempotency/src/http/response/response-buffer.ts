@@ -24,7 +24,7 @@ type Held = 'write' | 'end' | 'writeHead' | 'flushHeaders' | 'destroy' | 'emit';
 
 /** Holds an answer at Node's response object: after Nest and the route, before compression. */
 export abstract class ResponseBuffer {
-  /** Set once only Nest and the platform write, and they never use a buffer again. */
+  /** Set once only Express writes, which makes a new buffer for each answer. */
   mayKeepChunks = false;
   protected state: 'collecting' | 'answered' | 'sent' = 'collecting';
   private chunks: Buffer[] = [];
