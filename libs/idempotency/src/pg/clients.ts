@@ -57,12 +57,14 @@ function recognize(client: unknown, index: number): Client {
 
 function joinDrizzle(outer: DrizzleTransactions, requests: Requests): DrizzleTransactions {
   const transaction = outer.transaction.bind(outer);
-  outer.transaction = (work, config) =>
+  // Assigned straight to a property, V8 would put the function, and so the request, in old space.
+  const scoped: DrizzleTransactions['transaction'] = (work, config) =>
     requests.current
       ? TransactionCall.run(requests, () =>
           transaction((inner) => work(joinDrizzle(inner, requests)), config),
         )
       : transaction(work, config);
+  outer.transaction = scoped;
   return outer;
 }
 
