@@ -32,6 +32,28 @@ export function describeApps() {
     expect(codesOf(other)).toEqual(['idempotency_key_reused']);
   });
 
+  test.each(['Apollo', 'Mercurius'])(
+    "a class marked @Resolver('Mutation') is protected on %s",
+    async (driver) => {
+      let calls = 0;
+      @Resolver('Mutation')
+      class Payments {
+        @Idempotent() pay() {
+          return ++calls;
+        }
+      }
+      const typeDefs = 'type Query { a: Int } type Mutation { pay: Int }';
+      const t = await start({
+        driver,
+        provide: () => Payments,
+        options: { clientId: () => 'alice' },
+        graphql: { typeDefs, resolvers: {} },
+      });
+      const pay = () => t.mutate('pay', { key: 'k' });
+      expect([await pay(), await pay()]).toEqual(Array(2).fill({ data: { pay: 1 } }));
+    },
+  );
+
   test('a mutation with a consumer needs a word on encryption, and compares credentials', async () => {
     const route = { options: { consumer: 'refresh' } };
     await expect(start({ route })).rejects.toThrow('"encryption: false"');

@@ -42,6 +42,8 @@ export function placeInterceptors(handler: Handler): void {
 function keepCreated(prototype: object): void {
   const value = (): void => {};
   Reflect.defineMetadata(NEST.interceptors, [IdempotencyInterceptor, LastInterceptor], value);
+  // In a class marked @Resolver('Mutation'), Nest would take it for a mutation.
+  Reflect.defineMetadata(NEST.resolverType, 'none', value);
   Object.defineProperty(prototype, 'idempotencyInterceptors', {
     value,
     writable: true,
