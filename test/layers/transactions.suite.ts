@@ -161,6 +161,21 @@ export function transactionTests(t) {
     expect([status, await t.references()]).toEqual([201, ['a', 'c']]);
   });
 
+  test("in another database's transaction, a hand-made rollback loses no other write", async () => {
+    const other = await ADAPTERS[t.name](t.database.directUrl, 1);
+    const byHand = async () => {
+      const client = t.pool ? await t.pool.connect() : t.options.dataSource.createQueryRunner();
+      await (client.startTransaction?.() ?? client.query('BEGIN'));
+      await client.query("INSERT INTO charges (reference, amount) VALUES ('undone', 1)");
+      await t.db.sql("INSERT INTO charges (reference, amount) VALUES ('audit', 1)");
+      await (client.rollbackTransaction?.() ?? client.query('ROLLBACK'));
+      await client.release();
+    };
+    const { status } = await t.post(() => other.db.transaction(byHand));
+    await other.close();
+    expect([status, await t.references()]).toEqual([500, []]);
+  });
+
   test('what a failed handler has left behind is rolled back, and is not rejected', async () => {
     const answered = gate();
     let late;

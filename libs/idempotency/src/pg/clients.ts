@@ -1,3 +1,4 @@
+import { AsyncResource } from 'node:async_hooks';
 import type { Requests } from '../postgres/session.js';
 import { findPrismaClients, joinPrisma, type PrismaClient } from './prisma.js';
 import { TransactionCall } from './transaction-call.js';
@@ -71,11 +72,18 @@ function joinDrizzle(outer: DrizzleTransactions, requests: Requests): DrizzleTra
 /** Changes the builder's class, since `withSchema()` and the like make new clients. */
 function joinKysely(kysely: Kysely, requests: Requests): void {
   const builder = Object.getPrototypeOf(kysely.transaction()) as {
-    execute: (this: unknown, work: unknown) => unknown;
+    execute: (this: unknown, work: (inner: unknown) => unknown) => unknown;
   };
   const { execute } = builder;
   builder.execute = function (work) {
-    return TransactionCall.run(requests, () => execute.call(this, work));
+    if (!requests.current) return execute.call(this, work);
+    const caller = new AsyncResource('KyselyTransaction');
+    // A call that is still new has sent its BEGIN to another database, and must claim none of ours.
+    const scoped = (inner: unknown): unknown =>
+      TransactionCall.current()?.state === 'new'
+        ? caller.runInAsyncScope(work, undefined, inner)
+        : work(inner);
+    return TransactionCall.run(requests, () => execute.call(this, scoped));
   };
 }
 
