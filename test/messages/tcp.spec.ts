@@ -1,4 +1,10 @@
-import { BadRequestException, Scope, UseInterceptors, UsePipes } from '@nestjs/common';
+import {
+  BadRequestException,
+  HttpException,
+  Scope,
+  UseInterceptors,
+  UsePipes,
+} from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
 import { ClientTCP, RpcException, Transport } from '@nestjs/microservices';
 import { catchError, lastValueFrom, map, of, timeout, toArray } from 'rxjs';
@@ -75,6 +81,22 @@ test('a failure is rolled back and not stored', async () => {
   expect([await t.charges(), await t.records()]).toEqual([0, 0]);
   expect(await t.ask(m1)).toHaveLength(1);
   expect(await t.charges()).toBe(1);
+});
+
+test.each([
+  [402, new RpcException('Declined'), ['undo', 'dead letter']],
+  [402, new HttpException('Try again', 503), []],
+  [500, new RpcException('Broken'), []],
+])('a %d that an interceptor turns into %p leads to %p', async (status, mapped, expected) => {
+  const seen = [];
+  const handler = async ({ idempotency }) => {
+    await idempotency.step('reserve', () => {}, { undo: () => seen.push('undo') });
+    throw new HttpException('No', status);
+  };
+  const intercept = (_, next) => next.handle().pipe(catchError(() => Promise.reject(mapped)));
+  const t = await startTcp([replying({ handler, decorators: [UseInterceptors({ intercept })] })]);
+  await t.ask(m1);
+  expect([...seen, ...t.deadLetters.map(() => 'dead letter')]).toEqual(expected);
 });
 
 test('no reply leaves before the commit has succeeded', async () => {

@@ -2,13 +2,12 @@ import type { Engine } from './engine.js';
 import { asRefusal, IdempotencyException } from './exception.js';
 import { Execution } from './execution.js';
 import {
-  answerOf,
   assertMayStand,
   assertNotFinal,
   type Ending,
   fateOf,
-  isFinal,
   type StoreIf,
+  withFinalFailure,
 } from './fate.js';
 import { Journal } from './journal.js';
 import { assertSameRequest, type Comparison, KeyReused } from './key-reuse.js';
@@ -103,8 +102,7 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     execution.phase = 'running';
     let ending = await timedClaim.inTime(job.run(execution, log?.begun));
     assertMayStand(ending, execution);
-    const storesFailure = steps?.keepsFailure && isFinal(ending.error, execution);
-    if (storesFailure && !ending.answer) ending = { ...ending, answer: answerOf(ending.error) };
+    ending = withFinalFailure(ending, execution);
     const earlier = ending.how === 'interrupted' ? undefined : steps?.earlierFailure;
     let fate = earlier ? 'store failure' : fateOf(ending, execution, job.storeIf);
     if (fate === 'commit' && unitOfWork) {

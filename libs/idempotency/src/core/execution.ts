@@ -52,6 +52,8 @@ export class Execution {
   readonly outer: Execution | undefined;
   /** See `refuse`. */
   refusal?: Error;
+  /** What the latest attempt's handler threw, before any interceptor changed it. */
+  handlerError: unknown;
   private handlerState: 'pending' | 'running' | 'returned' | 'threw' = 'pending';
   private attempts = 0;
   private readonly keyTakenFrom = { step: false, deriveKey: false };
@@ -93,7 +95,7 @@ export class Execution {
   /** One try of the pipes and the handler. An interceptor may make several. */
   attempt<T>(work: () => Promise<T>): Promise<T> {
     this.attempts++;
-    this.derivedNames = this.refusal = undefined;
+    this.derivedNames = this.refusal = this.handlerError = undefined;
     if (this.handlerState === 'running') this.handlerState = 'threw';
     this.steps?.rewind();
     return this.run(() => this.unitOfWork?.attempt(work) ?? work());
@@ -110,7 +112,7 @@ export class Execution {
       if (attempts === this.attempts) this.handlerState = 'returned';
       return result;
     } catch (error) {
-      if (attempts === this.attempts) this.handlerState = 'threw';
+      if (attempts === this.attempts) [this.handlerState, this.handlerError] = ['threw', error];
       throw error;
     }
   }

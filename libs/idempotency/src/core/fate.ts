@@ -66,7 +66,14 @@ export function isFinal(error: unknown, execution: Execution): boolean {
   return isClientError(status) && !mayPass && !doubtAbout(status, error, execution);
 }
 
-/** What is stored of such an error. It is what Nest would answer. */
+/** Off HTTP, an interceptor often turns the handler's 4xx into the transport's error, which has no status. */
+export function withFinalFailure(ending: Ending, execution: Execution): Ending {
+  if (ending.answer || !execution.steps?.keepsFailure) return ending;
+  const error = statusOf(ending.error) === undefined ? execution.handlerError : ending.error;
+  return isFinal(error, execution) ? { ...ending, answer: answerOf(error) } : ending;
+}
+
+/** What is stored of a final error. It is what Nest would answer. */
 export function answerOf(error: unknown): Answer {
   const status = statusOf(error)!;
   const response = error instanceof HttpException ? error.getResponse() : messageOf(error);
