@@ -1,6 +1,7 @@
 import { HttpException } from '@nestjs/common';
 import { Charge } from '../support/charge.entity.js';
 import { codesOf } from './server.js';
+import { Receipt } from './shop.js';
 
 export function describeSteps(t) {
   test('a mutation that was undone keeps its failure, and a settled one gets its result', async () => {
@@ -17,8 +18,11 @@ export function describeSteps(t) {
 
     await charge(502);
     const [operation] = await t.idempotency.unfinished();
-    await t.idempotency.settle(operation, () => ({ status: 200, body: { id: 7 } }));
-    expect(await charge(502)).toEqual({ data: { charge: { id: 7 } } });
+    const body = Object.assign(new Receipt(), { id: 7, createdAt: new Date(0) });
+    await t.idempotency.settle(operation, () => ({ status: 200, body }));
+    expect(await t.mutate('charge(amount: 502) { label createdAt }', { key: '502' })).toEqual({
+      data: { charge: { label: 'Receipt 7', createdAt: '1970-01-01T00:00:00.000Z' } },
+    });
   });
 
   test('a retry resumes after the last step, and each field has steps of its own', async () => {

@@ -52,9 +52,10 @@ export function settleTests(t) {
     const unknown = { code: 'idempotency_outcome_unknown' };
     await expect(run()).rejects.toMatchObject(unknown);
     await expect(shop.idempotency.resume(addressOf(id))).rejects.toMatchObject(unknown);
-    await settle(() => ({ status: 201, body: { paid: id } }));
+    const body = { paid: id, at: new Date(0) };
+    await settle(() => ({ status: 201, body }));
     const [{ record }, retry] = await Promise.all([shop.idempotency.find(addressOf(id)), run()]);
-    expect(retry).toEqual({ result: { paid: id }, replayed: true });
+    expect(retry).toEqual({ result: body, replayed: true });
     expect(record.expiresAt - record.createdAt).toBeCloseTo(1000, -1);
     await t.expectRows(['order', 'stock']);
   });

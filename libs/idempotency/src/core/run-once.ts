@@ -12,8 +12,8 @@ interface ValueJob extends Pick<Job, 'origin' | 'limits' | 'identify'> {
 interface ValueResult {
   replayed: boolean;
   body: Buffer;
-  /** Set in place of bytes that `work` gave, if a person has settled the operation. */
-  settled?: { value: unknown };
+  /** A person has settled the operation, so the body is the codec's, and not what `work` gave. */
+  isSettled?: true;
 }
 
 /** `execute` for work whose answer is a value. A failure is rolled back and thrown. */
@@ -31,8 +31,8 @@ export async function runOnce(engine: Engine, job: ValueJob): Promise<ValueResul
   const identify: Job['identify'] = (execution) => job.identify(execution);
   const { type, answer, error } = await execute(engine, { origin, limits, identify, run });
   if (!answer) throw error;
-  const { status, headers, body } = answer;
+  const { status, headers, body, result } = answer;
   if (status >= 400) throw (error as Error | undefined) ?? errorOf(answer);
   if (!headers['content-type']) return { replayed: type !== 'executed', body };
-  return { replayed: true, body, settled: { value: engine.codec.decode(body) } };
+  return { replayed: true, body: result ? Buffer.from(result) : body, isSettled: true };
 }

@@ -14,6 +14,8 @@ export interface Answer {
   status: number;
   headers: AnswerHeaders;
   body: Buffer;
+  /** A settled body as a stored result, if JSON would change it. Only a note holds this. */
+  result?: string;
 }
 
 export interface NewRecord {

@@ -1,3 +1,4 @@
+import { isGraph } from './codec/format.js';
 import type { Engine } from './engine.js';
 import { IdempotencyException, tooLarge, unavailable } from './exception.js';
 import { execute, type Job, type Result } from './execute.js';
@@ -66,10 +67,11 @@ export async function settle(
       );
     }
     // No serializer will see it, so the codec drops the fields that are marked @Exclude().
-    const shown = codec.decode(await codec.encode(body, 'the body of settle()'));
-    const json = Buffer.from(JSON.stringify(shown) ?? '');
+    const encoded = await codec.encode(body, 'the body of settle()');
+    const json = Buffer.from(JSON.stringify(codec.decode(encoded)) ?? '');
     if (json.length > job.limits.maxResponseBytes) throw tooLarge(job.limits.maxResponseBytes);
-    return { status, headers: JSON_HEADERS, body: json };
+    const result = isGraph(encoded) ? encoded.toString() : undefined;
+    return { status, headers: JSON_HEADERS, body: json, result };
   });
 }
 

@@ -50,7 +50,7 @@ export class ProtectedMutation {
     const { codec } = this.engine;
     const shape = new ResultShape(codec, call.info, context.getArgByIndex(2));
     try {
-      const { body, settled } = await runOnce(this.engine, {
+      const { body, isSettled } = await runOnce(this.engine, {
         origin: { source: 'graphql', operation: mutation.label, context },
         limits: mutation.limits,
         identify: () => identifyCall(mutation, call, context),
@@ -62,7 +62,7 @@ export class ProtectedMutation {
         },
       });
       // The first call reads what was stored too, so it cannot differ from a replay.
-      return settled ? settled.value : codec.decode(body, shape);
+      return codec.decode(body, isSettled ? undefined : shape);
     } catch (error) {
       const { docsUrl } = this.engine.options;
       throw error instanceof IdempotencyException ? new MutationRefusal(error, docsUrl) : error;

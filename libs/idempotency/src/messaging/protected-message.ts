@@ -49,7 +49,7 @@ export class ProtectedMessage {
   private async consume(next: CallHandler): Promise<unknown[]> {
     const { consumer, attempt, context } = this;
     try {
-      const { replayed, body, settled } = await runOnce(this.engine, {
+      const { replayed, body, isSettled } = await runOnce(this.engine, {
         origin: { source: 'message', operation: consumer.handler.label, context },
         limits: consumer.limits,
         identify: (execution) => this.identify(execution),
@@ -57,7 +57,7 @@ export class ProtectedMessage {
       });
       if (attempt) attempt.ending = 'committed';
       if (consumer.isEvent) return NO_REPLY;
-      if (settled) return [settled.value];
+      if (isSettled) return [this.engine.codec.decode(body)];
       return replayed ? readStoredReplies(body.toString()) : this.replies;
     } catch (error) {
       const isPermanent = this.isPermanent(error);
