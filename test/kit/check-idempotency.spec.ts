@@ -116,6 +116,14 @@ describe('kinds of routes', () => {
     expect(Object.keys(await problemsOf(check(t, { countEffects })))).toEqual(ALL.slice(-2));
   });
 
+  test("an outside call with the client's own key is caught", async () => {
+    const calls = new Set();
+    t.script.handler = ({ request }) => void calls.add(request.headers['idempotency-key']);
+    expect(await problemsOf(check(t, { countEffects: () => calls.size }))).toEqual({
+      'second client': expect.stringMatching(/changed the count by 1;.*deriveKey/),
+    });
+  });
+
   test('two effects, one of them late, and a run() inside the handler pass', async () => {
     t.script.handler = async ({ idempotency, charges, request }) => {
       const key = `inner-${request.headers['idempotency-key']}`;

@@ -136,12 +136,15 @@ describe('interrupted steps', () => {
     expect(Object.keys(skipped)).toEqual(['abandoned steps', 'racing keys']);
   });
 
-  test('a right route passes on MemoryStore', async () => {
+  test('on MemoryStore the check can fail, but not pass', async () => {
     const app = await oneApp({ store: () => new MemoryStore() });
-    expect((await check(app, { ...checkout(app), skip })).passed).toEqual([
-      'interrupted steps',
-      'unknown outcome',
-    ]);
+    expect(await check(app, { ...checkout(app), skip })).toMatchObject({
+      passed: ['unknown outcome'],
+      skipped: { 'interrupted steps': 'This store rolls nothing back.' },
+    });
+    const between = (calls) => calls.add({});
+    const problems = await problemsOf(check(app, { ...checkout(app, { between }), skip }));
+    expect(problems).toHaveProperty(['interrupted steps']);
   });
 
   test("a call that ignores its step's key is caught, unless it can recover", async () => {

@@ -74,14 +74,20 @@ const secondClient: Check = async (trial, baseline) => {
   if (!changes) return { skipped: 'Set "otherClient".' };
   await trial.send();
   const reply = await trial.send(changes);
+  const effects = await trial.effects();
   const wasReplayed =
-    reply.replayed ??
-    (reply.status === baseline.status && (await trial.effects()) === baseline.effects);
+    reply.replayed ?? (reply.status === baseline.status && effects === baseline.effects);
   const cause = 'Do both have the same "clientId"?';
   return (
     unless(!wasReplayed, `Another client with the same key got the first's answer. ${cause}`) ??
     unless(reply.status !== 422, `Another client's key met the first's and got 422. ${cause}`) ??
-    usualAnswer(reply, baseline, 'The other client, whose request must succeed for this check,')
+    usualAnswer(reply, baseline, 'The other client, whose request must succeed for this check,') ??
+    unless(
+      effects === 2 * baseline.effects,
+      `Two clients with one key changed the count by ${effects}; one request changes it by ` +
+        `${baseline.effects}. Send other systems a step's key or deriveKey(), never the client's ` +
+        'own. In countEffects, count the effects of both clients.',
+    )
   );
 };
 

@@ -1,7 +1,7 @@
 import { Execution } from '../core/execution.js';
 import type { RecordId } from '../core/store.js';
 import type { Running } from './claim-hooks.js';
-import { type Check, describeReply, onceOnly, usualAnswer } from './verdicts.js';
+import { type Check, describeReply, NO_ROLLBACK, onceOnly, usualAnswer } from './verdicts.js';
 
 const NO_STEPS = { skipped: 'The request has no steps.' };
 
@@ -29,6 +29,8 @@ export const interruptedSteps: Check = async (first, baseline) => {
         );
     }
   }
+  // Only a stop before the commit shows a call that ignores its key.
+  if (!baseline.rollsBack) return NO_ROLLBACK;
 };
 
 /** A step's work succeeds and then throws, as an SDK does on a timeout or for a key in use. */
