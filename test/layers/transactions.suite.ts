@@ -144,6 +144,25 @@ export function transactionTests(t) {
       [...'abcde'],
     ));
 
+  if (t.name === 'Kysely') {
+    test('a transaction on connection() has its own writes and callbacks', async () => {
+      const called = [];
+      const write = (reference) => async () => {
+        await t.db.insert(reference);
+        t.idempotency.afterCommit(() => called.push(reference));
+        if (reference === 'undone') decline();
+      };
+      await t.post(() =>
+        t.client.connection().execute(async (connection) => {
+          await connection.transaction().execute(write('undone')).catch(ignore);
+          await connection.transaction().execute(write('kept'));
+        }),
+      );
+      await until(() => called.length);
+      expect([called, await t.references()]).toEqual([['kept'], ['kept']]);
+    });
+  }
+
   test('a client rolls back by hand inside the transaction of another database', async () => {
     const other = await ADAPTERS[t.name](t.database.directUrl, 1);
     const byHand = async () => {

@@ -104,7 +104,9 @@ export class RequestClient extends EventEmitter {
     const level = LEVEL.exec(text)?.[1].toUpperCase().replace(/\s+/, ' ') as IsolationLevel;
     if (verb === 'SET' || session.isInTransaction) session.assertIsolation(level);
     else {
-      if (this.isInCall) TransactionCall.current()!.state = 'open';
+      // Kysely's connection() checks its client out before the call.
+      const call = TransactionCall.current();
+      if (call?.state === 'new') call.state = 'open';
       if (!(await session.begin(level))) return this.sendOnPool(query, values);
     }
     if (/\bonly\b/i.test(text)) await this.send('SET TRANSACTION READ ONLY');
