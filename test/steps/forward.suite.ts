@@ -172,6 +172,22 @@ export function forwardTests(t) {
     expect((await shop.order(id)).json).toBe(100_000);
   });
 
+  test('an override that converts the arguments does not convert them twice', async () => {
+    const { shop, id } = t;
+    const [{ checkout }, amounts] = [shop.service, []];
+    const inCents = (order) =>
+      checkout.call(shop.service, { ...order, amount: order.amount * 100 });
+    shop.service.checkout = inCents;
+    try {
+      await shop.abandon(id, 'charge', 5);
+      shop.at = (part, { amount }) => part === 'charge' && amounts.push(amount);
+      await resume();
+    } finally {
+      delete shop.service.checkout;
+    }
+    expect(amounts).toEqual([500]);
+  });
+
   test.each([
     [
       'an argument that cannot be stored',

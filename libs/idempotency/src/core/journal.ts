@@ -67,6 +67,8 @@ export class Journal {
   readonly failure?: FinalAnswer;
   /** Set if the operation's method was resumed to its end, so that only its route is left to run. */
   readonly resumed?: FinalAnswer;
+  /** How an earlier attempt called the operation's method. */
+  readonly call?: Call;
   private operation?: Operation;
   private readonly notes: Notes;
 
@@ -83,9 +85,9 @@ export class Journal {
       assertSameRequest(request, this.resumed.fingerprint);
     } else if (log.begun) {
       if (log.begun.isExpired) throw new IdempotencyException('idempotency_outcome_unknown');
-      const { fingerprint, entries, failure } = openOperation(log.begun, vault);
+      const { fingerprint, entries, failure, call } = openOperation(log.begun, vault);
       assertSameRequest(request, fingerprint, log.begun.steps[0].startedAt);
-      [this.operation, this.entries, this.failure] = [log.begun, entries, failure];
+      [this.operation, this.entries, this.failure, this.call] = [log.begun, entries, failure, call];
     }
   }
 

@@ -128,9 +128,11 @@ export class Steps implements StepRunner {
     try {
       const kept = journal.resumed?.answer;
       if (kept && kept.status >= 400) throw errorOf(kept);
-      if (!kept && execution.origin.source !== 'resume') {
+      if (!kept) {
+        // An override or a decorator around the method may have converted the stored arguments again.
+        const stored = execution.origin.source === 'resume' ? journal.call?.args : undefined;
+        method.args = stored ?? (await this.encode(args, `the arguments of ${label}`));
         // The first call gets what a resumed one would, so that a difference shows at once.
-        method.args = await this.encode(args, `the arguments of ${label}`);
         args = codec.decode(method.args) as unknown[];
       }
       const result =
