@@ -99,6 +99,21 @@ test('a subclass that overrides every route is protected, also after an app on i
   expect([replayed, calls]).toEqual([true, ['interceptor', 'handler']]);
 });
 
+test('a route that a mixin has copied to another class is protected', async () => {
+  class Payable {
+    @Post('pay') @Idempotent() pay() {
+      return newKey();
+    }
+  }
+  @Controller()
+  class Orders {}
+  Object.assign(Orders.prototype, { pay: Payable.prototype.pay });
+  const [t, key] = [await startApp({ controllers: [Orders] }), newKey()];
+  const { text } = await t.post('/pay', { key });
+  const retry = await t.post('/pay', { key }).finally(() => t.close());
+  expect(retry).toMatchObject({ status: 201, text, replayed: true });
+});
+
 test('a decorator that replaces the method without its metadata does not remove the protection', async () => {
   const Wrapping = () => (_target, _name, descriptor) => {
     const method = descriptor.value;

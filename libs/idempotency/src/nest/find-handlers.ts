@@ -64,10 +64,13 @@ function methodNamesOf(type: Type): string[] {
 /** The class's name if it is decorated, else the label of a decorated method, if there is one. */
 function decoratedPartOf(type: Type): string | undefined {
   if (metadata(IDEMPOTENT, type)) return type.name;
-  const name = methodNamesOf(type).find((name) =>
-    metadata(IDEMPOTENT, type.prototype as object, name),
-  );
+  const name = methodNamesOf(type).find((name) => ownOptions(type, name));
   return name && `${type.name}.${name}`;
+}
+
+function ownOptions(type: Type, name: string): IdempotentOptions | undefined {
+  const prototype = type.prototype as Record<string, object>;
+  return metadata(IDEMPOTENT, prototype, name) ?? metadata(IDEMPOTENT, prototype[name]);
 }
 
 /** The GraphQL type whose field the method resolves. `@Resolver('Mutation')` names it for a class. */
@@ -85,7 +88,7 @@ function methodsOf(controller: Type, isController: boolean): Handler[] {
   const ofClass = metadata<IdempotentOptions>(IDEMPOTENT, controller);
   return methodNamesOf(controller).map((name) => {
     const method = prototype[name];
-    const own = metadata<IdempotentOptions>(IDEMPOTENT, prototype, name);
+    const own = ownOptions(controller, name);
     const isMessageHandler = isController && Reflect.hasMetadata(NEST.patterns, method);
     const isMutation = parentTypeOf(controller, name) === 'Mutation';
     const label = `${controller.name}.${name}`;

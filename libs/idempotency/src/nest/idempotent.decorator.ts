@@ -9,14 +9,20 @@ import { validDecoratorOptions } from './validate-options.js';
  * PATCH and DELETE route and every message handler; a method's own options override the class's.
  */
 export function Idempotent(options: IdempotentOptions = {}): ClassDecorator & MethodDecorator {
-  return (target: object, method?: string | symbol): void => {
+  return (target: object, method?: string | symbol, descriptor?: PropertyDescriptor): void => {
     const owner = (typeof target === 'function' ? target : target.constructor) as new () => object;
     const where = `@Idempotent() on ${owner.name}${method ? `.${String(method)}` : ''}`;
     if (method && (owner === target || typeof method === 'symbol')) {
       throw new Error(`${where}: Nest runs no interceptors on a static or symbol-named method.`);
     }
-    Reflect.defineMetadata(IDEMPOTENT, validDecoratorOptions(where, options), target, method!);
+    const valid = validDecoratorOptions(where, options);
     // This makes Nest create the interceptors. The module gives them their places at start-up.
-    UseInterceptors(IdempotencyInterceptor, LastInterceptor)(owner);
+    const nameInterceptors = UseInterceptors(IdempotencyInterceptor, LastInterceptor);
+    Reflect.defineMetadata(IDEMPOTENT, valid, target, method!);
+    nameInterceptors(owner);
+    if (!descriptor?.value) return;
+    // A mixin copies the function to another class, and its route with it.
+    Reflect.defineMetadata(IDEMPOTENT, valid, descriptor.value as object);
+    nameInterceptors(target, method!, descriptor);
   };
 }

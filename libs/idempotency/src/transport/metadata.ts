@@ -14,7 +14,7 @@ export const NEST = {
   resolverType: 'graphql:resolver_type',
 } as const;
 
-/** On a class, or on a prototype and a method's name, where no other decorator can lose it. */
+/** On a class, or on a method: both its function and its name, where no other decorator can lose it. */
 export const IDEMPOTENT = 'idempotency:options';
 
 /** On a prototype and a method's name: the name that its operations are stored under. */
