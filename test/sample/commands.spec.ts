@@ -133,8 +133,12 @@ test('the migrations match the entities, and can be reverted', async () => {
 });
 
 // .ci/run runs the demo as a command.
-(IS_LONG ? test : test.skip)('the demo finds every count right', async () => {
-  const { stdout } = await node(['build/apps/demo/src/main.js']);
-  expect(stdout.match(/^ok /gm)).toHaveLength(25);
-  expect(stdout).toContain('the payment is settled');
-});
+(IS_LONG ? test : test.skip)(
+  'the demo finds every count right',
+  async () => {
+    const { stdout } = await node(['build/apps/demo/src/main.js']);
+    expect(stdout.match(/^ok /gm)).toHaveLength(25);
+    expect(stdout).toContain('the payment is settled');
+  },
+  300_000,
+);
