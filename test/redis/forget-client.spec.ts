@@ -20,7 +20,11 @@ test.each([{}, { keyPrefix: '[a]:', stringNumbers: true, enableAutoPipelining: t
 
 test('many keys go in several batches', async () => {
   const store = new RedisStore(redis.client);
-  await Promise.all(Array.from({ length: 2_500 }, (_, i) => finish(store, 'alice', `k${i}`)));
+  // All at once, they could outlast the store's timeout on a busy machine.
+  for (let round = 0; round < 25; round++)
+    await Promise.all(
+      Array.from({ length: 100 }, (_, i) => finish(store, 'alice', `${round} ${i}`)),
+    );
   await redis.client.config('RESETSTAT');
   expect([await store.forgetClient('alice'), await redis.client.dbsize()]).toEqual([2_500, 0]);
   expect(await redis.client.info('commandstats')).toMatch(/cmdstat_scan:calls=[3-9],/);
