@@ -163,35 +163,43 @@ export function transactionTests(t) {
     });
   }
 
-  test('a client rolls back by hand inside the transaction of another database', async () => {
+  /** Runs `work` in another database's transaction, with a client of ours that it drives by hand. */
+  async function insideAnotherDatabase(work) {
     const other = await ADAPTERS[t.name](t.database.directUrl, 1);
     const byHand = async () => {
       const client = t.pool ? await t.pool.connect() : t.options.dataSource.createQueryRunner();
-      for (const [reference, isKept] of Object.entries({ a: true, b: false, c: true })) {
-        await (client.startTransaction?.() ?? client.query('BEGIN'));
-        await client.query('INSERT INTO charges (reference, amount) VALUES ($1, 1)', [reference]);
-        if (isKept) await (client.commitTransaction?.() ?? client.query('COMMIT'));
-        else await (client.rollbackTransaction?.() ?? client.query('ROLLBACK'));
-      }
+      await work({
+        begin: () => client.startTransaction?.() ?? client.query('BEGIN'),
+        insert: (reference) =>
+          client.query('INSERT INTO charges (reference, amount) VALUES ($1, 1)', [reference]),
+        commit: () => client.commitTransaction?.() ?? client.query('COMMIT'),
+        rollBack: () => client.rollbackTransaction?.() ?? client.query('ROLLBACK'),
+      });
       await client.release();
     };
     const { status } = await t.post(() => other.db.transaction(byHand));
     await other.close();
+    return status;
+  }
+
+  test('a client rolls back by hand inside the transaction of another database', async () => {
+    const status = await insideAnotherDatabase(async ({ begin, insert, commit, rollBack }) => {
+      for (const [reference, isKept] of Object.entries({ a: true, b: false, c: true })) {
+        await begin();
+        await insert(reference);
+        await (isKept ? commit() : rollBack());
+      }
+    });
     expect([status, await t.references()]).toEqual([201, ['a', 'c']]);
   });
 
   test("in another database's transaction, a hand-made rollback loses no other write", async () => {
-    const other = await ADAPTERS[t.name](t.database.directUrl, 1);
-    const byHand = async () => {
-      const client = t.pool ? await t.pool.connect() : t.options.dataSource.createQueryRunner();
-      await (client.startTransaction?.() ?? client.query('BEGIN'));
-      await client.query("INSERT INTO charges (reference, amount) VALUES ('undone', 1)");
+    const status = await insideAnotherDatabase(async ({ begin, insert, rollBack }) => {
+      await begin();
+      await insert('undone');
       await t.db.sql("INSERT INTO charges (reference, amount) VALUES ('audit', 1)");
-      await (client.rollbackTransaction?.() ?? client.query('ROLLBACK'));
-      await client.release();
-    };
-    const { status } = await t.post(() => other.db.transaction(byHand));
-    await other.close();
+      await rollBack();
+    });
     expect([status, await t.references()]).toEqual([500, []]);
   });
 
