@@ -1,42 +1,13 @@
-import {
-  BadRequestException,
-  HttpException,
-  Scope,
-  UseInterceptors,
-  UsePipes,
-} from '@nestjs/common';
+import { BadRequestException, HttpException, UseInterceptors, UsePipes } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
-import { ClientTCP, RpcException, Transport } from '@nestjs/microservices';
-import { catchError, lastValueFrom, map, of, timeout, toArray } from 'rxjs';
-import { freePort } from '../../libs/local-postgres/src/index.js';
-import {
-  closeConsumers,
-  consumer,
-  failNextCommit,
-  failsOnce,
-  startConsumers,
-} from '../support/scripted.consumer.js';
+import { RpcException } from '@nestjs/microservices';
+import { catchError, map, of, timeout } from 'rxjs';
+import { consumer, failNextCommit, failsOnce } from '../support/scripted.consumer.js';
 import { scripted } from '../support/scripted.controller.js';
-import { gate, until } from '../support/waiting.js';
+import { gate } from '../support/waiting.js';
+import { closeTcp, m1, replying, startTcp } from './tcp.js';
 
-const clients = [];
-afterEach(() => (clients.splice(0).forEach((client) => client.close()), closeConsumers()));
-
-const key = (context) => context.switchToRpc().getData().id;
-const replying = (config) =>
-  consumer({ replies: true, ...config, options: { key, ...config?.options } });
-
-async function startTcp(consumers, config) {
-  const options = { host: '127.0.0.1', port: await freePort() };
-  const t = await startConsumers({ transport: Transport.TCP, options }, consumers, config);
-  const client = new ClientTCP(options);
-  clients.push(client);
-  const ask = (data, pattern = 'charge') =>
-    lastValueFrom(client.send(pattern, data).pipe(toArray())).catch((error) => error);
-  return { ...t, client, ask };
-}
-
-const m1 = { id: 'm1' };
+afterEach(closeTcp);
 
 test.each([
   ['an entity', ({ save }) => save(), [{ id: 1, amount: 1, reference: null }]],
@@ -199,78 +170,6 @@ test('deriveKey() and afterCommit() work in a consumer', async () => {
   for (let i = 0; i < 3; i++) await t.ask(m1);
   expect(derived).toEqual([derived[0], derived[0]]);
   expect(told).toEqual([2]);
-});
-
-describe('names', () => {
-  test.each([Scope.DEFAULT, Scope.REQUEST])(
-    'two consumers of one event each run once, and keep their keys for 7 days (scope %d)',
-    async (scope) => {
-      const both = ['Billing', 'Audit'].map((name) => consumer({ name, scope, options: { key } }));
-      const t = await startTcp(both);
-      for (let i = 0; i < 2; i++) t.client.emit('charge', m1);
-      await until(() => t.outcomes.length === 4);
-      expect(both.map(({ runs }) => runs)).toEqual([1, 1]);
-      expect(
-        await t.sql(`SELECT client_id, key, (expires_at - created_at)::text AS lives
-                       FROM idempotency_keys ORDER BY 1`),
-      ).toEqual([
-        { client_id: 'consumer:Audit.handle', key: 'm1', lives: '7 days' },
-        { client_id: 'consumer:Billing.handle', key: 'm1', lives: '7 days' },
-      ]);
-    },
-  );
-
-  test('an explicit name survives renaming the class', async () => {
-    const options = { consumer: 'billing' };
-    const before = await startTcp([replying({ name: 'Old', options })]);
-    const reply = await before.ask(m1);
-    const after = await startTcp([replying({ name: 'New', options })], {
-      database: before.database,
-    });
-    expect(await after.ask(m1)).toEqual(reply);
-    expect(await after.charges()).toBe(1);
-  });
-
-  const named = { consumer: 'billing' };
-  test.each([
-    ['one name on one pattern', [{ options: named }, { name: 'Audit', options: named }]],
-    [
-      'one pattern spelled in two orders',
-      [{ pattern: { a: 1, b: 2 } }, { pattern: { b: 2, a: 1 } }].map((one) => ({
-        ...one,
-        options: named,
-      })),
-    ],
-  ])('%s stops the app', async (_, configs) => {
-    await expect(startTcp(configs.map(consumer))).rejects.toThrow('its own "consumer"');
-  });
-
-  test('one name can serve several patterns', async () => {
-    const both = ['charge', 'refund'].map((pattern) => replying({ pattern, options: named }));
-    const t = await startTcp(both);
-    await t.ask(m1);
-    expect(await t.ask(m1, 'refund')).toMatchObject({ code: 'idempotency_key_reused' });
-  });
-
-  test.each([
-    [{}, 'Billing.handle'],
-    [{ clientId: 'public' }, 'public'],
-    [{ clientId: () => 'tenant' }, 'Billing.handle'],
-  ])('with %p and no name, the app stops and names the scope of its old keys', (options, old) =>
-    expect(startTcp([consumer({ options: { consumer: undefined, ...options } })])).rejects.toThrow(
-      new RegExp(`Billing.handle: a message handler needs a "consumer".* consumer: "${old}"`),
-    ),
-  );
-
-  test('two services with one class name and one database each run every event', async () => {
-    const [billing, shipping] = ['billing', 'shipping'].map((name) =>
-      replying({ name: 'OrdersController', options: { consumer: name } }),
-    );
-    const first = await startTcp([billing]);
-    const second = await startTcp([shipping], { database: first.database });
-    for (let id = 0; id < 10; id++) await Promise.all([first.ask({ id }), second.ask({ id })]);
-    expect([billing.runs, shipping.runs]).toEqual([10, 10]);
-  });
 });
 
 describe.each([false, true])('a hybrid app, inheritAppConfig: %p', (inheritAppConfig) => {
