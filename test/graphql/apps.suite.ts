@@ -1,11 +1,12 @@
 import { ClassSerializerInterceptor, Injectable, Scope, UseInterceptors } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
-import { GqlExecutionContext, Query, Resolver } from '@nestjs/graphql';
+import { Args, GqlExecutionContext, Query, Resolver } from '@nestjs/graphql';
 import { createClient } from 'graphql-ws';
 import { Idempotent } from 'nestjs-idempotency-keys';
 import { MemoryStore } from 'nestjs-idempotency-keys/testing';
 import { catchError, of, tap } from 'rxjs';
 import WebSocket from 'ws';
+import { byMutationId } from '../../docs/snippets/graphql.js';
 import { gate } from '../support/waiting.js';
 import { codesOf, startServer } from './server.js';
 
@@ -53,6 +54,27 @@ export function describeApps() {
       expect([await pay(), await pay()]).toEqual(Array(2).fill({ data: { pay: 1 } }));
     },
   );
+
+  test("the manual's clientMutationId is the key, so one that repeats is taken for a retry", async () => {
+    const paid = [];
+    @Resolver('Mutation')
+    class Payments {
+      @byMutationId pay(@Args('input') { clientMutationId }) {
+        return paid.push(clientMutationId);
+      }
+    }
+    const typeDefs = `type Query { a: Int } input Pay { clientMutationId: String }
+                      type Mutation { pay(input: Pay): Int }`;
+    const t = await start({
+      provide: () => Payments,
+      options: { clientId: () => 'alice' },
+      graphql: { typeDefs, resolvers: {} },
+    });
+    const pay = async (id) =>
+      (await t.mutate(`pay(input: { clientMutationId: "${id}" })`)).data.pay;
+    expect([await pay('0'), await pay('1'), await pay('0')]).toEqual([1, 2, 1]);
+    expect(paid).toEqual(['0', '1']);
+  });
 
   test('a mutation with a consumer needs a word on encryption, and compares credentials', async () => {
     const route = { options: { consumer: 'refresh' } };
