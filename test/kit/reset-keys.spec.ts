@@ -48,14 +48,16 @@ describe("an app's tests on a database", () => {
       await runner.startTransaction();
       runner.release = async () => {};
       t.dataSource.createQueryRunner = () => runner;
-      expect([await pay(t), await pay(t)]).toEqual([
-        [201, false, 1],
-        [201, true, 1],
-      ]);
+      const answers = [await pay(t), await pay(t)];
       await runner.rollbackTransaction();
       delete t.dataSource.createQueryRunner;
       delete runner.release;
       await Promise.all([runner.release(), resetKeys(t.app)]);
+      // Checked last, since an open transaction would keep the app from closing.
+      expect(answers).toEqual([
+        [201, false, 1],
+        [201, true, 1],
+      ]);
     }
     expect(await t.charges()).toBe(0);
   });
