@@ -1,5 +1,5 @@
 import { execFileSync } from 'node:child_process';
-import { Body, Controller, Post, Req, UseGuards } from '@nestjs/common';
+import { Body, Controller, HttpException, Post, Req, UseGuards } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { FastifyAdapter } from '@nestjs/platform-fastify';
 import { Test } from '@nestjs/testing';
@@ -114,6 +114,14 @@ describe('kinds of routes', () => {
     expect((await check(t, { countEffects })).passed).toEqual(ALL);
     t.script.handler = ({ run }) => void calls.add(run);
     expect(Object.keys(await problemsOf(check(t, { countEffects })))).toEqual(ALL.slice(-2));
+  });
+
+  test('a request that is always declined is refused, even if it changes the count', async () => {
+    let attempts = 0;
+    t.script.handler = () => (attempts++, Promise.reject(new HttpException('Declined', 402)));
+    await expect(check(t, { countEffects: () => attempts })).rejects.toThrow(
+      /must succeed.*got 402/,
+    );
   });
 
   test("an outside call with the client's own key is caught", async () => {

@@ -52,7 +52,7 @@ export async function baselineOf(trial: Trial, option = 'request'): Promise<Base
     beforeCommit: ({ rollsBack }) => void (seen.rollsBack = rollsBack),
   });
   const effects = await trial.effects();
-  if (effects !== 0 && reply.status < 500) return { status: reply.status, effects, ...seen };
+  if (effects !== 0 && reply.status < 400) return { status: reply.status, effects, ...seen };
   throw new Error(
     `checkIdempotency(): "${option}" must succeed and change what "countEffects" counts. ` +
       `It got ${describeReply(reply)} and changed the count by ${effects}.`,
