@@ -4,6 +4,8 @@ import { once } from 'node:events';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { ForbiddenException } from '@nestjs/common';
+import pg from 'pg';
+import { endSession } from '../../libs/idempotency/src/postgres/locks/lock-statements.js';
 import { LocalPostgres, queryOnce, temporaryFolder } from '../../libs/local-postgres/src/index.js';
 import { createDatabase } from '../support/database.js';
 import { newKey, send } from '../support/http-client.js';
@@ -66,16 +68,36 @@ describe('a silent lock connection', () => {
       Promise.resolve(run === 2 && held.pass()).then(() => charges.save({}));
     const running = t.post('/run', { key: 'running' });
     await held.reached;
+    const KEY_LOCKS = `pg_locks JOIN pg_stat_activity USING (pid)
+      WHERE datname = current_database() AND locktype = 'advisory' AND mode = 'ShareLock'`;
+    await until(async () => (await other.locks()) === 1);
+    const [{ pid, objid }] = await other.sql(`SELECT pid, objid FROM ${KEY_LOCKS}`);
 
     proxy.silence('idempotency locks');
-    const answers = await Promise.all([t.post('/run', { key: 'old' }), t.post('/run')]);
-    expect(answers).toMatchObject([{ replayed: true }, { status: 201 }]);
-    await until(async () => (await other.locks()) === 1);
-    expect((await other.post('/run', { key: 'running' })).status).toBe(409);
-    held.open();
+    try {
+      const answers = await Promise.all([t.post('/run', { key: 'old' }), t.post('/run')]);
+      expect(answers).toMatchObject([{ replayed: true }, { status: 201 }]);
+      await until(() => other.count(`${KEY_LOCKS} AND objid = ${objid} AND pid <> ${pid}`));
+      expect((await other.post('/run', { key: 'running' })).status).toBe(409);
+    } finally {
+      held.open();
+    }
     expect([(await running).status, await t.charges()]).toEqual([201, 3]);
     await until(async () => (await other.locks()) === 0);
   }, 30_000);
+
+  test('has let go of its keys by the time it has been ended, however slowly it exits', async () => {
+    const t = await oneApp();
+    const session = new pg.Client(t.database.directUrl).on('error', () => {});
+    await session.connect();
+    cleanUps.push(() => session.end());
+    // Postgres drops a session's temporary tables before it frees its locks.
+    for (let i = 0; i < 100; i++) await session.query(`CREATE TEMP TABLE slow_${i} (a text)`);
+    await session.query('BEGIN; SELECT pg_advisory_lock(7)');
+    const [sql, token] = endSession('7');
+    await t.sql(sql, [token]);
+    expect(await t.sql('SELECT pg_try_advisory_xact_lock(7) AS won')).toEqual([{ won: true }]);
+  });
 
   test('whose session is gone lets no small write through for a key that another has taken', async () => {
     const [other, first, second] = [await oneApp(), gate(), gate()];

@@ -64,10 +64,14 @@ export function proveKeys(locks: string[], token: string): Statement {
   return [PROVE_KEYS, list(locks), token];
 }
 
-/** Spares a session that is in mid-statement, which may be waiting for a standby. */
+/**
+ * Waits for the session to let go, so that its keys can be locked again at once. Spares one that is
+ * in mid-statement, which may be waiting for a standby.
+ */
 export function endSession(token: string): Statement {
   return [
-    `SELECT pg_terminate_backend(pid)::text FROM pg_locks JOIN pg_stat_activity USING (pid)
+    `SELECT CASE WHEN pg_terminate_backend(pid) THEN pg_advisory_xact_lock_shared($1)::text END
+     FROM pg_locks JOIN pg_stat_activity USING (pid)
      WHERE ${ADVISORY} AND ${LOCK_ID} = $1 AND mode = 'ExclusiveLock' AND state LIKE 'idle in%'`,
     token,
   ];
