@@ -1,5 +1,9 @@
+import { isUtf8 } from 'node:buffer';
 import { SEALED_FINGERPRINT } from '../core/sealing.js';
 import type { AnswerHeaders, NewRecord, RecordId } from '../core/store.js';
+
+/** ioredis writes a command much faster if it is all text, unless that is long. */
+const MAX_TEXT_BYTES = 16 * 1024;
 
 /** Percent-encoded, so that no part can hold the separator or a cluster hash tag. */
 export function redisKey(prefix: string, { clientId, key }: RecordId): string {
@@ -17,10 +21,12 @@ interface Head {
 export function encodeRecord({
   fingerprint,
   answer: { status, headers, body },
-}: NewRecord): Buffer {
+}: NewRecord): Buffer | string {
   const hex = fingerprint.equals(SEALED_FINGERPRINT) ? undefined : fingerprint.toString('hex');
   const head: Head = { fingerprint: hex, status, headers };
-  return Buffer.concat([Buffer.from(`${JSON.stringify(head)}\n`), body]);
+  const line = `${JSON.stringify(head)}\n`;
+  const isShortText = body.length <= MAX_TEXT_BYTES && isUtf8(body);
+  return isShortText ? line + body.toString() : Buffer.concat([Buffer.from(line), body]);
 }
 
 export function decodeRecord(value: Buffer): NewRecord & { createdAt: Date } {

@@ -15,7 +15,7 @@ export interface Scripts {
   ): Promise<Buffer>;
   /** A lease of 0 leaves the outcome unknown. */
   lease(key: string, owner: string, leaseMs: number, ttlMs: number): Promise<Integer>;
-  finish(key: string, owner: string, ttlMs: number, record: Buffer): Promise<Integer>;
+  finish(key: string, owner: string, ttlMs: number, record: Buffer | string): Promise<Integer>;
   release(key: string, owner: string): Promise<Integer>;
   /** Resolves to nothing, a state's name, or the record and when it expires. */
   find(key: string): Promise<[value: Buffer | null, expiresAt: Integer]>;

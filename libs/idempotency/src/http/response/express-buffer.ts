@@ -3,6 +3,8 @@ import { ResponseBuffer, type BufferListener } from './response-buffer.js';
 
 const SHARES_HIDDEN_CLASSES = Number.parseInt(process.versions.node) >= 24;
 
+const NO_MEMBERS = Object.create(null) as object;
+
 /**
  * Express swaps the prototype of each response. Before Node 24, V8 then builds a new hidden class
  * for every member added to it. Deleting a member that is not the last makes the object a plain
@@ -27,8 +29,11 @@ export class ExpressBuffer extends ResponseBuffer {
     super(asHashTable(response), maxBytes, listener);
   }
 
+  /** Node's own copy is a hash table, which is slow to walk and to spread. */
   getHeaders(): OutgoingHttpHeaders {
-    return this.raw.getHeaders();
+    const headers = Object.create(NO_MEMBERS) as OutgoingHttpHeaders;
+    for (const name of this.raw.getHeaderNames()) headers[name] = this.raw.getHeader(name);
+    return headers;
   }
 
   setHeader(name: string, value: OutgoingHttpHeaders[string]): void {

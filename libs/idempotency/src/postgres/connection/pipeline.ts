@@ -1,4 +1,4 @@
-import { bindAndExecute, MAX_COPIED_BYTES } from './bind.js';
+import { Outgoing, type Socket } from './outgoing.js';
 import type { PgClient } from './pg.js';
 import { forgetPrepared, nameOf, preparedNames } from './prepared.js';
 
@@ -12,6 +12,22 @@ export interface Reply {
   command: string;
   rowCount: number;
   rows: Row[];
+}
+
+/** Few tags are ever read, so each is parsed only then. */
+class TaggedReply implements Reply {
+  constructor(
+    private readonly tag: string,
+    readonly rows: Row[],
+  ) {}
+
+  get command(): string {
+    return /^\w*/.exec(this.tag)![0];
+  }
+
+  get rowCount(): number {
+    return Number(/\d*$/.exec(this.tag)![0]);
+  }
 }
 
 /** The app's own statement, as it was handed to pg. */
@@ -40,9 +56,8 @@ export function isAtEnd({ internal, replies }: Pipeline): boolean {
 }
 
 interface Wire {
-  stream: { writable: boolean; write(bytes: Buffer): unknown };
+  stream: Socket;
   close(message: { type: 'S'; name: string }): void;
-  parse(message: { name?: string; text: string }): void;
   flush(): void;
   sync(): void;
 }
@@ -79,7 +94,7 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
       callback: Callback,
     ) {
       const { internal, app } = pipeline;
-      const query = app?.query ?? internal.map(([text]) => text).join('; ');
+      const query = app?.query ?? internal.reduce((all, [text]) => (all ? `${all}; ${text}` : text), '');
       super(typeof query === 'string' ? query : copyOf(query), app?.values, callback);
       // Still unnamed to pg. With no name, OpenTelemetry's SQL commenter sends a plain copy instead.
       this.name ??= '';
@@ -89,18 +104,14 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
       return true;
     }
 
-    /** pg writes each message by itself, and one buffer is cheaper than twenty. */
     override submit(wire: Wire): Error | null {
       const { stream } = wire;
-      const messages: Buffer[] = [];
-      wire.stream = { writable: true, write: messages.push.bind(messages) };
+      const messages = (wire.stream = new Outgoing());
       try {
         return this.writeTo(wire, messages);
       } finally {
         wire.stream = stream;
-        const isLarge = messages.some(({ length }) => length > MAX_COPIED_BYTES);
-        for (const bytes of isLarge ? messages : [Buffer.concat(messages)])
-          if (stream.writable) stream.write(bytes);
+        messages.sendTo(stream);
       }
     }
 
@@ -108,16 +119,16 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
       return !!this.pipeline.appName || super.hasBeenParsed(wire);
     }
 
-    private writeTo(wire: Wire, messages: Buffer[]): Error | null {
+    private writeTo(wire: Wire, messages: Outgoing): Error | null {
       const { internal, app, appName, closesOnFailedEnd } = this.pipeline;
       for (const [text, ...values] of internal) {
         const name = this.prepared && nameOf(text);
-        this.parse(wire, name, text);
-        bindAndExecute(name ?? '', values, messages);
+        this.parse(wire, messages, name, text);
+        messages.execute(name ?? '', values);
       }
       if (app && !appName) return super.submit(wire);
       if (app) {
-        this.parse(wire, (this.name = appName), this.text);
+        this.parse(wire, messages, (this.name = appName), this.text);
         super.submit(wire);
         // pg would keep a record of the name, which could not be taken back.
         this.name = '';
@@ -126,11 +137,11 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
       return null;
     }
 
-    private parse(wire: Wire, name: string | undefined, text: string): void {
-      if (!name) return wire.parse({ text });
+    private parse(wire: Wire, messages: Outgoing, name: string | undefined, text: string): void {
+      if (!name) return messages.parse('', text);
       if (this.prepared!.has(name)) return;
       wire.close({ type: 'S', name });
-      wire.parse({ name, text });
+      messages.parse(name, text);
       this.prepared!.add(name);
     }
 
@@ -147,9 +158,7 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
     override handleCommandComplete(message: { text: string }, wire: Wire): void {
       if (!this.isAtInternal) return super.handleCommandComplete(message, wire);
       if (this.pipeline.closesOnFailedEnd && isAtEnd(this.pipeline)) wire.sync();
-      const words = message.text.split(' ');
-      const rowCount = Number(words.at(-1)) || 0;
-      this.pipeline.replies.push({ command: words[0], rowCount, rows: this.internalRows });
+      this.pipeline.replies.push(new TaggedReply(message.text, this.internalRows));
       this.internalRows = [];
     }
 

@@ -143,9 +143,9 @@ export class StepTable {
   /** The table is often empty, and a plan that was kept from then would scan all that it grows to. */
   delete({ clientId, key }: RecordId): Statement[] {
     return [
-      ['SET LOCAL enable_seqscan = off'],
+      [prepared('SET LOCAL enable_seqscan = off')],
       [prepared(`DELETE FROM ${this.table} WHERE ${THIS_KEY}`), clientId, key],
-      ['SET LOCAL enable_seqscan TO DEFAULT'],
+      [prepared('SET LOCAL enable_seqscan TO DEFAULT')],
     ];
   }
 
