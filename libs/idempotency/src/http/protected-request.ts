@@ -51,9 +51,9 @@ export class ProtectedRequest implements Job, BufferListener {
   }
 
   /** Called by the first interceptor of the chain. */
-  first(next: CallHandler): Observable<unknown> {
+  first(next: CallHandler, onEnd: () => void): Observable<unknown> {
     this.next = next;
-    void this.executeAndSend();
+    void this.executeAndSend().then(onEnd);
     return from(this.responder.forNest);
   }
 

@@ -11,8 +11,9 @@ import {
   HttpAdapterHost,
   ModulesContainer,
 } from '@nestjs/core';
-import type { Observable } from 'rxjs';
+import { type Observable, throwError } from 'rxjs';
 import { Engine } from '../core/engine.js';
+import { IdempotencyException } from '../core/exception.js';
 import { describeMutation } from '../graphql/mutation.js';
 import { ProtectedMutation } from '../graphql/protected-mutation.js';
 import { holdFastifyAnswers } from '../http/response/fastify-buffer.js';
@@ -31,15 +32,18 @@ import { leadGlobalInterceptors, placeInterceptors } from './place-interceptors.
 
 /** One request or message, as the first and the last interceptor of its chain see it. */
 interface Protection {
-  first(next: CallHandler): Observable<unknown>;
+  first(next: CallHandler, onEnd: () => void): Observable<unknown>;
   last(next: CallHandler): Observable<unknown>;
 }
+
+/** Takes the place of a finished request, since Nest 10 and 11 keep its context in V8's old space. */
+const ENDED = { last: () => throwError(() => new IdempotencyException('idempotency_timeout')) };
 
 type Protect = (context: ExecutionContext) => Protection | undefined;
 
 // Not a WeakMap: one whose values refer to their keys makes every garbage collection slower.
 const PROTECTION = Symbol('protection');
-type Context = ExecutionContext & { [PROTECTION]?: Protection };
+type Context = ExecutionContext & { [PROTECTION]?: Pick<Protection, 'last'> };
 
 /** Wires the decorated handlers of one app, before Nest builds its routes and listeners. */
 @Injectable()
@@ -94,7 +98,7 @@ export class ProtectedHandlers implements Protector, OnModuleInit {
     const protection = ofController.get(metadata(WATCHED, context.getHandler()))?.(context);
     if (!protection) return next.handle();
     context[PROTECTION] = protection;
-    return protection.first(next);
+    return protection.first(next, () => (context[PROTECTION] = ENDED));
   }
 
   /** In a chain with no other interceptor, it is the first as well. */
