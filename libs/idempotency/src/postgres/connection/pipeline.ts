@@ -94,7 +94,8 @@ function pipelineQueryClass(Query: typeof PgQuery): PipelineQuery {
       callback: Callback,
     ) {
       const { internal, app } = pipeline;
-      const query = app?.query ?? internal.reduce((all, [text]) => (all ? `${all}; ${text}` : text), '');
+      const query =
+        app?.query ?? internal.reduce((all, [text]) => (all ? `${all}; ${text}` : text), '');
       super(typeof query === 'string' ? query : copyOf(query), app?.values, callback);
       // Still unnamed to pg. With no name, OpenTelemetry's SQL commenter sends a plain copy instead.
       this.name ??= '';

@@ -42,6 +42,7 @@ export function epochMs(column: string): string {
 export class KeyTable {
   private readonly lookUpSql: string;
   private readonly insertSql: string;
+  private readonly insertMarkerSql: string;
   private readonly replaceMarkerSql: string;
 
   constructor(readonly table: string) {
@@ -54,6 +55,8 @@ export class KeyTable {
         LATERAL (SELECT * FROM ${table} WHERE client_id = id->>0 AND key = id->>1 LIMIT 1) AS found`);
     this.insertSql = prepared(`INSERT INTO ${table} AS stored (${COLUMNS})
       VALUES ($1, $2, $3, $4, $5, $6, statement_timestamp(), statement_timestamp() + $7::interval)`);
+    this.insertMarkerSql = prepared(`INSERT INTO ${table} (${COLUMNS})
+      VALUES ($1, $2, $3, $4, $5, $6, statement_timestamp(), 'infinity')`);
     const fresh = COLUMNS.split(', ').slice(2);
     this.replaceMarkerSql =
       prepared(`WITH replaced AS (${this.insertSql} ON CONFLICT (client_id, key)
@@ -96,11 +99,7 @@ export class KeyTable {
   }
 
   insertMarker(id: RecordId, refusal: NewRecord): Statement {
-    return [
-      prepared(`INSERT INTO ${this.table} (${COLUMNS})
-       VALUES ($1, $2, $3, $4, $5, $6, statement_timestamp(), 'infinity')`),
-      ...valuesOf(id, refusal),
-    ];
+    return [this.insertMarkerSql, ...valuesOf(id, refusal)];
   }
 
   /** Fails if a record is there. An UPDATE would take predicate locks at SERIALIZABLE. */

@@ -32,6 +32,9 @@ export class StepTable {
   private readonly hasMarker: string;
   /** It has a marker, and has made no progress within `$1`. */
   private readonly isIdle: string;
+  private readonly startSql: string;
+  private readonly finishSql: string;
+  private readonly deleteSql: string;
 
   constructor(
     private readonly table: string,
@@ -41,6 +44,16 @@ export class StepTable {
       WHERE ${SAME_KEY} AND ${isMarker('other')} OFFSET 0)`;
     this.isIdle = `${this.hasMarker} AND NOT EXISTS (SELECT FROM ${table} AS other WHERE ${SAME_KEY}
       AND coalesce(finished_at, started_at) > statement_timestamp() - $1::interval OFFSET 0)`;
+    this.startSql = prepared(`INSERT INTO ${table} (${COLUMNS}) VALUES
+      ($1, $2, $3, $4, $5, $6, $7, statement_timestamp(), statement_timestamp() + $8::interval)`);
+    this.finishSql = prepared(`WITH finished AS (
+        INSERT INTO ${table} AS step (${COLUMNS}) VALUES ($1, $2, $3, '', $4, '', '', now(), now())
+        ON CONFLICT (client_id, key, position)
+        DO UPDATE SET result = $5, finished_at = statement_timestamp()
+        WHERE step.finished_at IS NULL AND step.operation_id = excluded.operation_id
+        RETURNING finished_at)
+      SELECT (1 / count(finished_at))::text FROM finished`);
+    this.deleteSql = prepared(`DELETE FROM ${table} WHERE ${THIS_KEY}`);
   }
 
   lookUp({ clientId, key }: RecordId): Statement {
@@ -106,8 +119,7 @@ export class StepTable {
     ttlMs: number,
   ): Statement {
     return [
-      prepared(`INSERT INTO ${this.table} (${COLUMNS}) VALUES
-       ($1, $2, $3, $4, $5, $6, $7, statement_timestamp(), statement_timestamp() + $8::interval)`),
+      this.startSql,
       id.clientId,
       id.key,
       String(position),
@@ -124,27 +136,14 @@ export class StepTable {
    * SERIALIZABLE, so this is an INSERT that must meet a conflict.
    */
   finish(id: RecordId, { operationId }: Operation, position: number, result: Buffer): Statement {
-    return [
-      prepared(`WITH finished AS (
-         INSERT INTO ${this.table} AS step (${COLUMNS}) VALUES ($1, $2, $3, '', $4, '', '', now(), now())
-         ON CONFLICT (client_id, key, position)
-         DO UPDATE SET result = $5, finished_at = statement_timestamp()
-         WHERE step.finished_at IS NULL AND step.operation_id = excluded.operation_id
-         RETURNING finished_at)
-       SELECT (1 / count(finished_at))::text FROM finished`),
-      id.clientId,
-      id.key,
-      String(position),
-      operationId,
-      result,
-    ];
+    return [this.finishSql, id.clientId, id.key, String(position), operationId, result];
   }
 
   /** The table is often empty, and a plan that was kept from then would scan all that it grows to. */
   delete({ clientId, key }: RecordId): Statement[] {
     return [
       [prepared('SET LOCAL enable_seqscan = off')],
-      [prepared(`DELETE FROM ${this.table} WHERE ${THIS_KEY}`), clientId, key],
+      [this.deleteSql, clientId, key],
       [prepared('SET LOCAL enable_seqscan TO DEFAULT')],
     ];
   }
