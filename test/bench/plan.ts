@@ -1,8 +1,8 @@
 import { parseArgs } from 'node:util';
 
 const FULL = {
-  rounds: 6,
-  maxRounds: 12,
+  rounds: 10,
+  maxRounds: 30,
   turnMs: 750,
   // The JIT needs about this many requests. A slow contender stops at the time.
   warmUpRequests: 20_000,

@@ -7,7 +7,7 @@ import {
   UseInterceptors,
   UsePipes,
 } from '@nestjs/common';
-import { catchError, from, map, mergeMap, of, raceWith, throwError } from 'rxjs';
+import { catchError, from, lastValueFrom, map, mergeMap, of, raceWith, throwError } from 'rxjs';
 import { PLATFORMS } from '../support/app.js';
 import { newKey } from '../support/http-client.js';
 import { closeApps, oneApp, useApp } from '../support/suite.js';
@@ -260,6 +260,20 @@ describe.each(PLATFORMS)('outcomes on %s', (platform) => {
     expect((await own.post('/run')).status).toBe(503);
     held.open();
     await sleep(50);
+    expect(own.script.runs).toBe(0);
+  });
+
+  test('an interceptor that outlasts timeoutMs is told so, and never reaches the handler', async () => {
+    const held = gate();
+    let late;
+    const intercept = (_, next) => (late = held.pass().then(() => lastValueFrom(next.handle())));
+    const own = await oneApp({
+      platform,
+      route: { timeoutMs: 100 },
+      decorators: [UseInterceptors({ intercept })],
+    });
+    expect((await own.post('/run').finally(held.open)).status).toBe(503);
+    await expect(late).rejects.toMatchObject({ code: 'idempotency_timeout' });
     expect(own.script.runs).toBe(0);
   });
 

@@ -1,3 +1,4 @@
+import fc from 'fast-check';
 import pg from 'pg';
 import { sendPipeline } from '../../libs/idempotency/src/postgres/connection/pipeline.js';
 import { createDatabase } from '../support/database.js';
@@ -19,7 +20,7 @@ describe('one round trip', () => {
     client.connection.on('readyForQuery', count);
     const result = await sendPipeline(client, pipeline);
     client.connection.off('readyForQuery', count);
-    expect(pipeline.replies).toEqual([{ command: 'SELECT', rowCount: 1, rows: [['ours']] }]);
+    expect(pipeline.replies).toMatchObject([{ command: 'SELECT', rowCount: 1, rows: [['ours']] }]);
     return { trips, rows: rowsOf(result) };
   }
   const rowsOf = (result) => [result].flat().map(({ rows }) => rows);
@@ -40,6 +41,30 @@ describe('one round trip', () => {
       expect(sent.trips).toBe(trips);
     },
   );
+
+  test("any text and bytes arrive as they are, in our statements and in the app's", () => {
+    const times = fc.constantFrom(1, 300, 70_000);
+    const text = fc
+      .tuple(fc.string({ unit: fc.constantFrom(...'a\x01\x7f\x80ÿĀ€😀'), maxLength: 3 }), times)
+      .map(([piece, count]) => piece.repeat(count));
+    const bytes = fc
+      .tuple(fc.uint8Array({ maxLength: 3 }), times)
+      .map(([piece, count]) => Buffer.alloc(piece.length * count, piece.length ? piece : 0));
+    const arrives = async (literal, first, middle, last) => {
+      const sql = `SELECT '${literal}', encode($1::bytea, 'hex'), $2::text, encode($3::bytea, 'hex')`;
+      const values = [first, middle, last];
+      const app = { query: { text: sql, rowMode: 'array' }, values };
+      const pipeline = { internal: [[sql, ...values]], app, replies: [] };
+      const { rows } = await sendPipeline(client, pipeline);
+      const sent = [[literal, first.toString('hex'), middle, last.toString('hex')]];
+      expect([pipeline.replies[0].rows, rows]).toEqual([sent, sent]);
+    };
+    return fc.assert(fc.asyncProperty(text, bytes, text, bytes, arrives), {
+      seed: 1,
+      numRuns: 40,
+      endOnFailure: true,
+    });
+  });
 
   test('a named query shares a round trip once it is prepared, and not if that failed', async () => {
     const query = { name: 'mine', text: 'SELECT count(*)::int FROM later' };

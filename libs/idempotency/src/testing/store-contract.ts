@@ -40,7 +40,8 @@ const times = <T>(length: number, make: () => Promise<T>): Promise<T[]> =>
 const RULES: Record<string, (probe: StoreProbe, rollsBack: boolean) => Promise<void>> = {
   async 'a committed key returns its record, byte for byte'(probe) {
     const everyByte = Buffer.from(Array.from({ length: 256 }, (_, byte) => byte));
-    for (const body of [everyByte, Buffer.alloc(0), Buffer.from('claimed'), randomBytes(2 ** 20)]) {
+    const texts = ['', 'claimed', '\ufeff€\0\r\n😀'].map((text) => Buffer.from(text));
+    for (const body of [everyByte, ...texts, randomBytes(2 ** 20)]) {
       const id = { ...probe.id, key: `body of ${body.length}` };
       await probe.assertReplays(await probe.finish({ id }, newRecord(body)), { id });
     }
