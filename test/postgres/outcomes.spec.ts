@@ -1,3 +1,4 @@
+import { AsyncResource } from 'node:async_hooks';
 import { Readable } from 'node:stream';
 import {
   BadRequestException,
@@ -266,7 +267,9 @@ describe.each(PLATFORMS)('outcomes on %s', (platform) => {
   test('an interceptor that outlasts timeoutMs is told so, and never reaches the handler', async () => {
     const held = gate();
     let late;
-    const intercept = (_, next) => (late = held.pass().then(() => lastValueFrom(next.handle())));
+    // As a queue would, it has lost the request's async context.
+    const elsewhere = AsyncResource.bind((next) => lastValueFrom(next.handle()));
+    const intercept = (_, next) => (late = held.pass().then(() => elsewhere(next)));
     const own = await oneApp({
       platform,
       route: { timeoutMs: 100 },
