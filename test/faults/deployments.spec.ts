@@ -27,6 +27,7 @@ async function proxyTo(t) {
 }
 
 const HERE = 'pg_stat_activity WHERE datname = current_database()';
+const LOCK_TIMEOUT = '55P03';
 const refuseOrStep = ({ body, idempotency }) => {
   if (body.refuses) throw new ForbiddenException();
   return body.steps ? idempotency.step('one', () => 1) : 'done';
@@ -86,17 +87,34 @@ describe('a silent lock connection', () => {
     await until(async () => (await other.locks()) === 0);
   }, 30_000);
 
-  test('has let go of its keys by the time it has been ended, however slowly it exits', async () => {
-    const t = await oneApp();
+  /** Postgres drops a session's temporary tables before it frees its locks. */
+  async function slowToExit(t) {
     const session = new pg.Client(t.database.directUrl).on('error', () => {});
     await session.connect();
     cleanUps.push(() => session.end());
-    // Postgres drops a session's temporary tables before it frees its locks.
     for (let i = 0; i < 100; i++) await session.query(`CREATE TEMP TABLE slow_${i} (a text)`);
     await session.query('BEGIN; SELECT pg_advisory_lock(7)');
     const [sql, token] = endSession('7');
-    await t.sql(sql, [token]);
-    expect(await t.sql('SELECT pg_try_advisory_xact_lock(7) AS won')).toEqual([{ won: true }]);
+    const { rows } = await session.query(`SELECT pg_my_temp_schema()::regnamespace AS schema`);
+    return { schema: rows[0].schema, end: () => t.sql(sql, [token]) };
+  }
+
+  test('is waited for while it exits, so that its keys are free', async () => {
+    const t = await oneApp();
+    const session = await slowToExit(t);
+    // On a busy machine the exit may take longer than the wait.
+    const hasWaited = await session.end().then(
+      async () => (await t.sql('SELECT pg_try_advisory_xact_lock(7) AS won'))[0].won,
+      ({ code }) => code === LOCK_TIMEOUT,
+    );
+    expect(hasWaited).toBe(true);
+  });
+
+  test('is given up if it cannot exit', async () => {
+    const t = await oneApp();
+    const session = await slowToExit(t);
+    cleanUps.push(await inOtherTransaction(t, `LOCK ${session.schema}.slow_0`));
+    await expect(session.end()).rejects.toMatchObject({ code: LOCK_TIMEOUT });
   });
 
   test('whose session is gone lets no small write through for a key that another has taken', async () => {

@@ -7,7 +7,7 @@ import { Body, Controller, Post, UploadedFiles, UseInterceptors } from '@nestjs/
 import * as express from '@nestjs/platform-express';
 import * as fastify from '@nestjs/platform-fastify';
 import { Idempotent } from 'nestjs-idempotency-keys';
-import { catchError, of } from 'rxjs';
+import { catchError, lastValueFrom, of } from 'rxjs';
 import { multipart, newKey } from '../support/http-client.js';
 import { useApp } from '../support/suite.js';
 
@@ -29,8 +29,20 @@ export function fingerprintTests(base) {
       },
     };
 
+    let callLater;
+    const queueing = {
+      intercept: (_, next) => ((callLater = () => lastValueFrom(next.handle())), of('queued')),
+    };
+
     @Controller()
     class Uploads {
+      @Post('queued')
+      @Idempotent()
+      @UseInterceptors(AnyFilesInterceptor(), queueing)
+      queued() {
+        return 'ran';
+      }
+
       @Post('memory')
       @UseInterceptors(AnyFilesInterceptor())
       @Idempotent()
@@ -201,6 +213,12 @@ export function fingerprintTests(base) {
         t.post('/small', { key, signal, ...(await multipart({}, { x })) });
       expect(await upload('too large')).toMatchObject({ status: 413, json: { failed: true } });
       expect(await upload('fits')).toMatchObject({ status: 201, replayed: false });
+    });
+
+    test('an upload that an interceptor has answered ends quietly if its chain goes on', async () => {
+      const answer = await t.post('/queued', await multipart({}, { x: 'content' }));
+      expect([answer.status, answer.text]).toEqual([201, 'queued']);
+      expect(await callLater()).toBeUndefined();
     });
 
     test('a body that no parser has read is refused with 415', async () => {

@@ -53,7 +53,8 @@ export class ProtectedRequest implements Job, BufferListener {
   /** Called by the first interceptor of the chain. */
   first(next: CallHandler, onEnd: () => void): Observable<unknown> {
     this.next = next;
-    void this.executeAndSend().then(onEnd);
+    // An upload's chain may still be on its way to `last`, which must then end it quietly.
+    void this.executeAndSend().then(() => this.upload ?? onEnd());
     return from(this.responder.forNest);
   }
 

@@ -11,6 +11,9 @@ const LOOKUP_TIMEOUT_MS = 2_000;
 /** A batch of writes that meets a lock is given up, and each write then waits by itself. */
 const BATCH_LOCK_TIMEOUT_MS = 100;
 
+/** How long a session that we have ended may take to exit. One that is stuck must hold up no other key. */
+const EXIT_TIMEOUT_MS = 1_000;
+
 /** Postgres ends a frozen app's transaction this long after a live app would have. */
 export const SERVER_TIMEOUT_MARGIN_MS = 1_000;
 
@@ -70,7 +73,8 @@ export function proveKeys(locks: string[], token: string): Statement {
  */
 export function endSession(token: string): Statement {
   return [
-    `SELECT CASE WHEN pg_terminate_backend(pid) THEN pg_advisory_xact_lock_shared($1)::text END
+    `SELECT CASE WHEN pg_terminate_backend(pid) AND ${tighten('lock_timeout', `${EXIT_TIMEOUT_MS}`)} <> ''
+       THEN pg_advisory_xact_lock_shared($1)::text END
      FROM pg_locks JOIN pg_stat_activity USING (pid)
      WHERE ${ADVISORY} AND ${LOCK_ID} = $1 AND mode = 'ExclusiveLock' AND state LIKE 'idle in%'`,
     token,
