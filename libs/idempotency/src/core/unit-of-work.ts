@@ -30,7 +30,7 @@ export interface UnitOfWork {
   readonly isFailureFinal: boolean;
   /** What the work has set for all its transactions. */
   settings(): readonly Setting[];
-  /** Runs the handler once. If it throws, its writes are undone. */
+  /** Runs the handler once. If it throws before `close`, its writes are undone. */
   attempt<T>(work: () => Promise<T>): Promise<T>;
   /** The answer is complete, so what starts from now on is no part of it. */
   close(): void;

@@ -21,6 +21,7 @@ export class RequestUnitOfWork implements UnitOfWork {
   private threwOnFault = false;
   /** After `undo`: `in part` if writes from before the failure are still there, under later ones. */
   private undone?: 'wholly' | 'in part';
+  /** Where the answer was given. From then on, only its fate can undo the handler's writes. */
   private closedIn?: Frame;
 
   constructor(readonly transaction: RequestTransaction) {
@@ -38,6 +39,7 @@ export class RequestUnitOfWork implements UnitOfWork {
   async attempt<T>(work: () => Promise<T>): Promise<T> {
     const { transaction } = this;
     const { stack, statements, hooks } = transaction;
+    if (this.closedIn) throw new Error('The handler has answered, so it is not tried again.');
     if (this.running) void transaction.undo(this.running);
     const opening = stack.inTurn(this.caller(), () => stack.push('attempt'));
     const frame = opening instanceof Promise ? await opening : opening;
@@ -51,6 +53,7 @@ export class RequestUnitOfWork implements UnitOfWork {
       if (checking) await checking;
       return result;
     } catch (error) {
+      if (this.closedIn) throw error;
       void transaction.undo(frame);
       if (this.running !== frame) throw error;
       [this.threwAt, this.threwOnFault] = [statements.writes, statements.endsInFault];
@@ -63,8 +66,11 @@ export class RequestUnitOfWork implements UnitOfWork {
   }
 
   close(): void {
-    const { stack } = this.transaction;
+    const { stack, state } = this.transaction;
     this.closedIn = this.caller();
+    const isGivenUp = (frame: Frame): boolean =>
+      frame.kind === 'attempt' && frame.state === 'undone';
+    if (this.closedIn.downTo().some(isGivenUp)) state.refuse(rolledBack('The try that answered'));
     if (!stack.unsettled(this.closedIn)) stack.close();
   }
 
