@@ -8,6 +8,7 @@ import { startRedis } from '../support/redis.js';
 import { INSTALLS } from './installs.js';
 import { startGenerator } from './load/generator-process.js';
 import { RunningApp } from './running-app.js';
+import { loadWithUsage } from './usage.js';
 
 export const POSTGRES_SETTINGS = {
   fsync: 'on',
@@ -61,6 +62,8 @@ export class Lab {
 
   async warmUp(app) {
     const { warmUpMs: durationMs, warmUpRequests: requests } = this.plan;
+    // The gauges' requests have another shape, and the first would make V8 drop its compiled code.
+    await loadWithUsage(app, { ...app.contender.warmUpJob, durationMs, requests: 100 });
     await app.load({ ...app.contender.warmUpJob, durationMs, requests });
     return app;
   }
@@ -76,7 +79,8 @@ export class Lab {
     const { install = 'checkout', layer } = contender;
     const { folder, env } = await (this.installs[install] ??= this.install(install));
     const main = join(folder, layer ? 'on-layer.js' : 'main.js');
-    const process = await startAppProcess(['--expose-gc', main], {
+    // V8 would shrink the heap of a contender that waits for its turn, which slows it for good.
+    const process = await startAppProcess(['--expose-gc', '--no-memory-reducer', main], {
       ...env,
       NODE_ENV: 'production',
       LAYER: layer,
