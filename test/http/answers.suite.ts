@@ -112,6 +112,24 @@ export function answerTests(base) {
       },
     );
 
+    test('what the handler changes after it has returned is not in its answer', async () => {
+      t.script.handler = () => {
+        const order = { status: 'pending' };
+        setImmediate(() => (order.status = 'shipping'));
+        return order;
+      };
+      expect((await twice('/run')).json).toEqual({ status: 'pending' });
+    });
+
+    test('a route that has wrapped a method of the response is called as the answer leaves', async () => {
+      t.script.handler = ({ response }) => {
+        const raw = response.raw ?? response;
+        const { writeHead } = raw;
+        raw.writeHead = (...args) => writeHead.apply(raw.setHeader('x-timing', '5'), args);
+      };
+      expect((await t.post('/passthrough')).headers['x-timing']).toBe('5');
+    });
+
     test('@Exclude() fields stay out of the replay', async () => {
       expect((await twice('/card')).json).toEqual({ last4: '4242' });
     });

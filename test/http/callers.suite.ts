@@ -1,3 +1,4 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { hash } from 'node:crypto';
 import { Controller, Post, UseGuards } from '@nestjs/common';
 import { Idempotent, webhook } from 'nestjs-idempotency-keys';
@@ -21,11 +22,14 @@ const guard = {
   },
 };
 
+const signedIn = new AsyncLocalStorage();
+
 const ROUTES = {
   default: {},
   consumer: { consumer: 'refresh' },
   constant: { clientId: 'public' },
   named: { clientId: () => 'alice' },
+  ambient: { clientId: () => signedIn.getStore() },
   listed: { vary: ['X-Shop'] },
   custom: { fingerprint: () => 1 },
   'custom-listed': { fingerprint: () => 1, vary: ['x-shop'] },
@@ -57,6 +61,7 @@ export function callerTests(base) {
       controllers: Object.entries(ROUTES).map(([path, options]) => controllerOf(path, options)),
       options: { encryption: false, docsUrl: DOCS },
       nest: { rawBody: true },
+      setUp: (app) => app.use(({ headers }, _, next) => signedIn.run(headers['x-user'], next)),
     });
 
     /** What the second request gets. The first one must still replay after it. */
@@ -71,6 +76,16 @@ export function callerTests(base) {
       });
       return replayed ? 'a replay' : status;
     }
+
+    test('requests that arrive together are each identified in their own async context', async () => {
+      const key = newKey();
+      const users = Array.from({ length: 20 }, (_, i) => `user-${i}`);
+      const post = (user) => t.post('/ambient', { key, ...header('x-user', user) });
+      const firsts = await Promise.all(users.map(post));
+      expect(new Set(firsts.map(({ json }) => json.run)).size).toBe(users.length);
+      for (const [i, user] of users.entries())
+        expect(await post(user)).toMatchObject({ replayed: true, text: firsts[i].text });
+    });
 
     test.each([
       ...TENANT_HEADERS.split(' ').map((name) => ['default', name, 422]),

@@ -1,3 +1,8 @@
+import timers from 'node:timers/promises';
+
+// Taken now, since a test's fake timers would hold up every request.
+const { setImmediate: nextTurn } = timers;
+
 export interface Deferred<T> {
   promise: Promise<T>;
   resolve: (value: T) => void;
@@ -29,6 +34,16 @@ export function within<T>(ms: number, promise: Promise<T>): Promise<T | typeof L
       };
     promise.then(andStop(resolve), andStop(reject));
   });
+}
+
+let turn: Promise<void> | undefined;
+
+/**
+ * Resolves for all its callers together, once the event loop has read what has arrived. They then
+ * run the same code side by side, which is much faster, since it stays in the CPU's caches.
+ */
+export function endOfTurn(): Promise<void> {
+  return (turn ??= nextTurn().then(() => (turn = undefined)));
 }
 
 /** Counts unfinished work, so that shutdown can wait for it. */

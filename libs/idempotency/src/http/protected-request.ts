@@ -1,7 +1,7 @@
 import type { ServerResponse } from 'node:http';
 import type { CallHandler, ExecutionContext } from '@nestjs/common';
 import { from, lastValueFrom, mergeMap, type Observable, of } from 'rxjs';
-import { type Deferred, deferred } from '../core/async.js';
+import { type Deferred, deferred, endOfTurn } from '../core/async.js';
 import type { Engine } from '../core/engine.js';
 import { IdempotencyException, messageOf } from '../core/exception.js';
 import { execute, type Identity, type Job, type JobListener } from '../core/execute.js';
@@ -75,7 +75,7 @@ export class ProtectedRequest implements Job, BufferListener {
     this.execution = execution;
     return hasUnreadBody(this.context.getArgByIndex(0))
       ? this.identifyUpload(execution)
-      : identifyRequest(this.route, this.context);
+      : endOfTurn().then(() => identifyRequest(this.route, this.context));
   }
 
   run(execution: Execution): Promise<Ending> {

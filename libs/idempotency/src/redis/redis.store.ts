@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import { ignore } from '../core/async.js';
+import { endOfTurn, ignore } from '../core/async.js';
 import type {
   Claim,
   ClaimRequest,
@@ -137,6 +137,7 @@ export class RedisStore implements IdempotencyStore {
       return inTime(ending);
     };
     const commit = async (record: NewRecord): Promise<void> => {
+      await endOfTurn();
       if (Number(await end(scripts.finish(key, owner, ttlMs, encodeRecord(record)))) === 1) return;
       throw new Error('The key has been forgotten, taken over or lost by Redis');
     };

@@ -38,6 +38,7 @@ export abstract class ResponseBuffer {
   private revealHangUp?: () => void;
   private hasDeferredClose = false;
   private readonly realEnd: Method;
+  private readonly wrapped: { name: Held; wrapper: Method; real: Method }[] = [];
 
   constructor(
     protected readonly raw: ServerResponse,
@@ -142,6 +143,9 @@ export abstract class ResponseBuffer {
     this.state = 'sent';
     // Express's response tends to reach V8's old space, and would take the whole job and body along.
     [this.listener, this.chunks] = [undefined, []];
+    const methods = this.raw as unknown as Record<Held, Method>;
+    for (const { name, wrapper, real } of this.wrapped)
+      if (methods[name] === wrapper) methods[name] = real;
     this.revealHangUp?.();
     // Middleware's listeners are no part of the request's transaction.
     leaveScopes(() => {
@@ -218,7 +222,7 @@ export abstract class ResponseBuffer {
     const { head, raw } = this;
     const [status, length] = [raw.statusCode, raw.getHeader('content-length')];
     if (head && (status < 400 || (status === head.status && length === head.length))) return;
-    this.chunks.length = this.size = 0;
+    if (head) this.chunks.length = this.size = 0;
     this.head = { status, length };
   }
 
@@ -236,7 +240,7 @@ export abstract class ResponseBuffer {
       if (wanted[name] !== current[name]) this.setHeader(name, wanted[name]);
   }
 
-  /** Wraps a method of the response. The wrapper stays after `send`, since others may have wrapped it. */
+  /** Wraps a method of the response. After `send`, it stays only if others have wrapped it in turn. */
   private intercept(name: Held, whileHeld: Method): Method {
     const methods = this.raw as unknown as Record<Held, Method>;
     const real = methods[name];
@@ -244,6 +248,7 @@ export abstract class ResponseBuffer {
     const wrapper: Method = (...args) =>
       this.state === 'sent' ? real.apply(this.raw, args) : whileHeld(...args);
     methods[name] = wrapper;
+    this.wrapped.push({ name, wrapper, real });
     return real;
   }
 }
