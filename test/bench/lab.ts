@@ -79,7 +79,7 @@ export class Lab {
     const { install = 'checkout', layer } = contender;
     const { folder, env } = await (this.installs[install] ??= this.install(install));
     const main = join(folder, layer ? 'on-layer.js' : 'main.js');
-    // V8 would shrink the heap of a contender that waits for its turn, which slows it for good.
+    // V8 would shrink the heap of a contender that has waited for a minute, and so slow its next turns.
     const process = await startAppProcess(['--expose-gc', '--no-memory-reducer', main], {
       ...env,
       NODE_ENV: 'production',

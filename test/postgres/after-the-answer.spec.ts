@@ -1,6 +1,8 @@
+import { AsyncResource } from 'node:async_hooks';
+import { Readable } from 'node:stream';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { UseInterceptors } from '@nestjs/common';
-import { retry, Subject, takeUntil, throwIfEmpty } from 'rxjs';
+import { catchError, retry, Subject, takeUntil, throwIfEmpty } from 'rxjs';
 import { PLATFORMS } from '../support/app.js';
 import { newKey } from '../support/http-client.js';
 import { closeApps, oneApp, useApp } from '../support/suite.js';
@@ -13,12 +15,19 @@ const DELAYS = {
   'an inner transaction': ({ dataSource }) => dataSource.transaction(() => sleep(100)),
 };
 
+async function afterPromises(count) {
+  for (let i = 0; i < count; i++) await 0;
+}
+
 const MOMENTS = {
   'at once': () => {},
-  'a few promises later': async () => await await await 0,
+  'a few promises later': () => afterPromises(3),
   'a turn later': () => nextTurn(),
   'a moment later': () => sleep(20),
 };
+
+/** Calls a function in no request's async context, as an old library's callback is. */
+const withoutContext = AsyncResource.bind((call) => call());
 
 async function payAndAnswer(tools, delay) {
   const { id } = await tools.charges.save({});
@@ -32,6 +41,11 @@ async function expectOneCharge(t) {
   const [first, again] = [await t.post('/res', { key }), await t.post('/res', { key })];
   expect([first.status, again.text, again.replayed]).toEqual([201, first.text, true]);
   expect(await t.sql('SELECT id FROM charges')).toEqual([first.json]);
+}
+
+async function expectRefusal(t) {
+  const { status } = await t.post('/res');
+  expect([status, await t.charges(), await t.records()]).toEqual([503, 0, 0]);
 }
 
 describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform) => {
@@ -62,6 +76,7 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
     test.each(['throws', 'is given up'])('is not tried again if it %s', async (how) => {
       const own = await retrying();
       own.script.handler = async (tools) => {
+        await tools.idempotency.step('first', () => 1);
         await payAndAnswer(tools, delay);
         if (how === 'throws') throw new Error('too late to matter');
         own.giveUp();
@@ -80,17 +95,109 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
     expect([(await t.post('/res')).text, await t.charges()]).toEqual(['broken', 0]);
   });
 
-  test('is refused if an interceptor had given that try up', async () => {
-    const [own, second] = [await retrying(), gate()];
-    own.script.handler = async ({ charges, response, run }) => {
-      const { id } = await charges.save({});
-      if (run === 2) return second.pass();
-      own.giveUp();
-      await second.reached;
-      response.status(201).send({ id });
+  test('inside run() keeps that record with its writes', async () => {
+    t.script.handler = async (tools) => {
+      const address = { consumer: 'orders', key: 'order-1' };
+      const { replayed } = await tools.idempotency.run(address, () =>
+        payAndAnswer(tools, 'nothing'),
+      );
+      if (replayed) tools.response.status(200).send('seen');
     };
-    const { status } = await own.post('/res');
-    second.open();
-    expect([status, await own.charges(), await own.records()]).toEqual([503, 0, 0]);
+    await expectOneCharge(t);
+    expect([(await t.post('/res')).text, await t.charges()]).toEqual(['seen', 1]);
+  });
+
+  describe.each([
+    ['transaction()', ({ dataSource }, work) => dataSource.transaction(work)],
+    ['run()', ({ idempotency }, work) => idempotency.run({ consumer: 'orders', key: 1 }, work)],
+  ])('inside a %s that then throws', (_, around) => {
+    test('is refused if the commit was still waiting', async () => {
+      t.script.handler = (tools) =>
+        around(tools, async () => {
+          await payAndAnswer(tools, 'a statement');
+          throw new Error('undone');
+        });
+      await expectRefusal(t);
+    });
+
+    test('sends no success without its writes, at whichever promise it throws', async () => {
+      for (let promises = 0; promises < 12; promises++) {
+        await t.reset();
+        t.script.handler = (tools) =>
+          around(tools, async () => {
+            await payAndAnswer(tools, 'nothing');
+            if (promises > 0) await afterPromises(promises - 1);
+            throw new Error('undone');
+          });
+        const { status } = await t.post('/res');
+        expect([status, await t.charges()]).toEqual(status === 201 ? [201, 1] : [503, 0]);
+      }
+    });
+  });
+
+  test('sends no success without its writes, at whichever promise after its throw it answers', async () => {
+    for (let promises = 0; promises < 16; promises++) {
+      await t.reset();
+      t.script.handler = async ({ charges, response }) => {
+        await charges.save({});
+        void afterPromises(promises).then(() => void response.send('paid'));
+        throw new Error('undone');
+      };
+      const { status } = await t.post('/res');
+      expect(await t.charges()).toBe(status < 400 ? 1 : 0);
+    }
+  });
+
+  test('is answered for by an interceptor, once it has thrown', async () => {
+    const intercept = (context, next) => {
+      const response = context.getArgByIndex(1);
+      return next.handle().pipe(catchError(async () => void response.status(202).send('queued')));
+    };
+    const own = await oneApp({ platform, decorators: [UseInterceptors({ intercept })] });
+    own.script.handler = ({ charges }) => charges.save({}).then(() => Promise.reject(new Error()));
+    expect([(await own.post('/res')).text, await own.charges()]).toEqual(['queued', 0]);
+  });
+
+  test('keeps a 402 whose inner transaction it then rolls back', async () => {
+    t.script.handler = ({ dataSource, charges, response }) =>
+      dataSource.transaction(async () => {
+        await charges.save({});
+        response.status(402).send('declined');
+        throw new Error('undone');
+      });
+    expect([(await t.post('/res')).status, await t.charges()]).toEqual([402, 0]);
+  });
+
+  describe.each([
+    ['in its context', (call) => call()],
+    ['without its context', withoutContext],
+  ])('too late, %s,', (_, call) => {
+    test('is refused if an interceptor had given that try up', async () => {
+      const [own, second] = [await retrying(), gate()];
+      own.script.handler = async ({ charges, response, run }) => {
+        await charges.save({});
+        if (run === 2) return second.pass();
+        own.giveUp();
+        await second.reached;
+        call(() => response.status(201).send('paid'));
+      };
+      await expectRefusal(own).finally(second.open);
+    });
+
+    test.each([
+      ['text', () => 'paid'],
+      ...(platform === 'fastify' ? [['a stream', () => Readable.from(['paid'])]] : []),
+    ])('is refused if it had thrown, and sends %s', async (_, body) => {
+      const logged = gate();
+      const log = catchError((error) => logged.pass().then(() => Promise.reject(error)));
+      const intercept = (_, next) => next.handle().pipe(log);
+      const own = await oneApp({ platform, decorators: [UseInterceptors({ intercept })] });
+      own.script.handler = async ({ charges, response }) => {
+        await charges.save({});
+        void logged.reached.then(() => call(() => void response.status(201).send(body())));
+        throw new Error('undone');
+      };
+      await expectRefusal(own).finally(logged.open);
+    });
   });
 });

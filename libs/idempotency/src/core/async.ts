@@ -1,7 +1,4 @@
-import timers from 'node:timers/promises';
-
-// Taken now, since a test's fake timers would hold up every request.
-const { setImmediate: nextTurn } = timers;
+import { setImmediate as nextTurn } from 'node:timers/promises';
 
 export interface Deferred<T> {
   promise: Promise<T>;
@@ -40,7 +37,7 @@ let turn: Promise<void> | undefined;
 
 /**
  * Resolves for all its callers together, once the event loop has read what has arrived. They then
- * run the same code side by side, which is much faster, since it stays in the CPU's caches.
+ * run the same code side by side, which is faster, since that code stays in the CPU's caches.
  */
 export function endOfTurn(): Promise<void> {
   return (turn ??= nextTurn().then(() => (turn = undefined)));

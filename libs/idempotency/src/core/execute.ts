@@ -1,3 +1,4 @@
+import { endOfTurn } from './async.js';
 import type { Engine } from './engine.js';
 import { asRefusal, IdempotencyException } from './exception.js';
 import { Execution } from './execution.js';
@@ -29,7 +30,7 @@ export interface Identity extends Comparison {
 /** What a transport reports at the moment when it happens, which is before `run` can settle. */
 export interface JobListener {
   /** The handler has answered, so what starts from now on is no part of the work. */
-  onAnswered(): void;
+  onAnswered(isSuccess: boolean): void;
   /** An error is on its way to the app's filters, which may write to a row that the work has locked. */
   onFailed(): void;
 }
@@ -64,6 +65,7 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
   try {
     // Who is asking? Nothing is held yet.
     const store = await engine.store().catch(storeIsAway);
+    if (store.isBatching && origin.source === 'http') await endOfTurn();
     const { timeoutMs, isolationLevel } = limits;
     const mayJoin = origin.source === 'run';
     const unitOfWork = store.begin?.({
@@ -73,7 +75,10 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
       settings: job.settings,
     });
     execution.unitOfWork = unitOfWork;
-    job.listen?.({ onAnswered: () => unitOfWork?.close(), onFailed: () => unitOfWork?.undo() });
+    job.listen?.({
+      onAnswered: (isSuccess) => unitOfWork?.close(isSuccess),
+      onFailed: () => unitOfWork?.undo(),
+    });
     const identity = await job.identify(execution);
     const { id, fingerprint } = identity;
     execution.id = id;

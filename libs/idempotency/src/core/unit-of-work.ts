@@ -28,12 +28,20 @@ export interface UnitOfWork {
   readonly isNested: boolean;
   /** False after a lost connection or a safety net's refusal, when no failure may be stored. */
   readonly isFailureFinal: boolean;
+  /**
+   * Whether the calling code is a try of the handler whose writes are undone, or has lost its async
+   * context and may be. `hasThrown`: the latest try has, though its error may not have got here yet.
+   */
+  mayCallerHaveFailed?(hasThrown: boolean): boolean;
   /** What the work has set for all its transactions. */
   settings(): readonly Setting[];
   /** Runs the handler once. If it throws before `close`, its writes are undone. */
   attempt<T>(work: () => Promise<T>): Promise<T>;
-  /** The answer is complete, so what starts from now on is no part of it. */
-  close(): void;
+  /**
+   * The answer is complete, so what starts from now on is no part of it. A success is refused if the
+   * inner transaction that has sent it is rolled back before the commit.
+   */
+  close(isSuccess: boolean): void;
   /** Waits for work that is under way. Rejects if the writes cannot be kept. */
   prepare(): Promise<void>;
   /** The execution has failed: undoes its writes now, and keeps those that follow. */

@@ -1,7 +1,7 @@
 import type { ServerResponse } from 'node:http';
 import type { CallHandler, ExecutionContext } from '@nestjs/common';
 import { from, lastValueFrom, mergeMap, type Observable, of } from 'rxjs';
-import { type Deferred, deferred, endOfTurn } from '../core/async.js';
+import { type Deferred, deferred } from '../core/async.js';
 import type { Engine } from '../core/engine.js';
 import { IdempotencyException, messageOf } from '../core/exception.js';
 import { execute, type Identity, type Job, type JobListener } from '../core/execute.js';
@@ -32,6 +32,7 @@ export class ProtectedRequest implements Job, BufferListener {
   private next!: CallHandler;
   private execution?: Execution;
   private listener?: JobListener;
+  private hasAnswered = false;
   /** An upload's chain starts before its claim, and stops at the last interceptor until then. */
   private upload?: { isRead: Deferred<void>; mayRun: Deferred<boolean> };
   /** Resolves when an answer is whole. A failure after that starts another. */
@@ -60,6 +61,8 @@ export class ProtectedRequest implements Job, BufferListener {
 
   /** Called by the last one, just before the pipes and the handler. */
   last(next: CallHandler): Observable<unknown> {
+    // An interceptor is trying again, after an error that came too late to change the answer.
+    if (this.hasAnswered && this.execution!.handler !== 'pending') return of(undefined);
     if (!this.upload) return asAttempt(this.execution!, next);
     this.upload.isRead.resolve();
     return from(this.upload.mayRun.promise).pipe(
@@ -75,7 +78,7 @@ export class ProtectedRequest implements Job, BufferListener {
     this.execution = execution;
     return hasUnreadBody(this.context.getArgByIndex(0))
       ? this.identifyUpload(execution)
-      : endOfTurn().then(() => identifyRequest(this.route, this.context));
+      : identifyRequest(this.route, this.context);
   }
 
   run(execution: Execution): Promise<Ending> {
@@ -109,13 +112,18 @@ export class ProtectedRequest implements Job, BufferListener {
       const reason = 'A success was sent while the handler still ran.';
       return this.fail(new IdempotencyException('idempotency_timeout', reason));
     }
+    if (status < 400 && execution && this.isFromFailedTry(execution, endedInScope)) {
+      const reason = 'The handler sent a success after its writes were rolled back.';
+      return this.fail(new IdempotencyException('idempotency_unavailable', reason));
+    }
     let answer;
     try {
       answer = responder.hold(final, isForeign);
     } catch (invalidHeader) {
       return this.fail(asBroken(invalidHeader));
     }
-    if (how === 'returned') this.listener!.onAnswered();
+    this.hasAnswered = how === 'returned';
+    if (this.hasAnswered) this.listener!.onAnswered(status < 400);
     // Middleware has answered for a request that still waits for its key: nothing needs to commit.
     if (isForeign && isClaiming) responder.sendHeld();
     this.ending.resolve({ how: isForeign && isClaiming ? 'never started' : how, error, answer });
@@ -163,6 +171,13 @@ export class ProtectedRequest implements Job, BufferListener {
       }
     }
     responder.resolveAfterSending();
+  }
+
+  /** Nest and the filters answer from outside the scope, but so may a callback of an `@Res()` handler. */
+  private isFromFailedTry({ handler, unitOfWork }: Execution, endedInScope: boolean): boolean {
+    const mayBeCallback = this.route.answersItself && this.responder.chain !== 'threw';
+    if (!endedInScope && !mayBeCallback) return false;
+    return !!unitOfWork?.mayCallerHaveFailed?.(handler === 'threw');
   }
 
   private fail(error: unknown): void {

@@ -30,6 +30,7 @@ const UNTRANSLATABLE_CHARACTER = '22P05';
 
 /** Keeps keys in the app's own database, so that a record commits with the business writes. */
 export class PostgresStore extends Housekeeping implements IdempotencyStore {
+  readonly isBatching = true;
   /** What a data layer joins. */
   readonly requests: Requests;
 

@@ -40,6 +40,7 @@ const NO_KEY: Claim = { commit: done, commitFailure: done, release: done, abando
 
 /** Promises at most one run: nothing here is atomic with the handler's effects. */
 export class RedisStore implements IdempotencyStore {
+  readonly isBatching = true;
   private readonly options: Required<RedisStoreOptions>;
   private readonly scripts: Scripts;
   private readonly settings?: SettingsGuard;

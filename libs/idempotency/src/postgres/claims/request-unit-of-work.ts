@@ -21,7 +21,8 @@ export class RequestUnitOfWork implements UnitOfWork {
   private threwOnFault = false;
   /** After `undo`: `in part` if writes from before the failure are still there, under later ones. */
   private undone?: 'wholly' | 'in part';
-  /** Where the answer was given. From then on, only its fate can undo the handler's writes. */
+  private hasUndoneAttempt = false;
+  /** Set once the answer is complete. The commit waits for the frames above it. */
   private closedIn?: Frame;
 
   constructor(readonly transaction: RequestTransaction) {
@@ -32,6 +33,13 @@ export class RequestUnitOfWork implements UnitOfWork {
     return this.transaction.state.isFailureFinal;
   }
 
+  mayCallerHaveFailed(hasThrown: boolean): boolean {
+    if (!hasThrown && !this.hasUndoneAttempt) return false;
+    const hasFailed = ({ kind, state }: Frame): boolean =>
+      kind === 'attempt' && (hasThrown || state === 'undone');
+    return TransactionContext.frameIn(this.transaction)?.downTo().some(hasFailed) ?? true;
+  }
+
   settings(): readonly Setting[] {
     return this.transaction.lazy.settings();
   }
@@ -39,8 +47,7 @@ export class RequestUnitOfWork implements UnitOfWork {
   async attempt<T>(work: () => Promise<T>): Promise<T> {
     const { transaction } = this;
     const { stack, statements, hooks } = transaction;
-    if (this.closedIn) throw new Error('The handler has answered, so it is not tried again.');
-    if (this.running) void transaction.undo(this.running);
+    if (this.running) this.undoAttempt(this.running);
     const opening = stack.inTurn(this.caller(), () => stack.push('attempt'));
     const frame = opening instanceof Promise ? await opening : opening;
     if (!frame) throw rolledBack();
@@ -53,8 +60,9 @@ export class RequestUnitOfWork implements UnitOfWork {
       if (checking) await checking;
       return result;
     } catch (error) {
+      // The answer is complete, and may be a success that names these writes.
       if (this.closedIn) throw error;
-      void transaction.undo(frame);
+      this.undoAttempt(frame);
       if (this.running !== frame) throw error;
       [this.threwAt, this.threwOnFault] = [statements.writes, statements.endsInFault];
       await hooks.onHandlerEnd();
@@ -65,12 +73,16 @@ export class RequestUnitOfWork implements UnitOfWork {
     }
   }
 
-  close(): void {
+  close(isSuccess: boolean): void {
     const { stack, state } = this.transaction;
-    this.closedIn = this.caller();
-    const isGivenUp = (frame: Frame): boolean =>
-      frame.kind === 'attempt' && frame.state === 'undone';
-    if (this.closedIn.downTo().some(isGivenUp)) state.refuse(rolledBack('The try that answered'));
+    const caller = this.caller();
+    // A run() writes its record as it ends, which the commit must wait for.
+    this.closedIn = caller.downTo().findLast(({ kind }) => kind === 'run')?.parent ?? caller;
+    if (isSuccess) {
+      stack.onEnd(caller, (isKept) => {
+        if (!isKept && !this.undone) state.refuse(rolledBack('The work that sent a success'));
+      });
+    }
     if (!stack.unsettled(this.closedIn)) stack.close();
   }
 
@@ -121,7 +133,8 @@ export class RequestUnitOfWork implements UnitOfWork {
     const { transaction } = this;
     try {
       if (this.undone) await this.prepareInterceptorsWrites(statements.length > 0);
-      if (transaction.stack.isOver) throw rolledBack();
+      const isRefused = !this.undone && transaction.state.isRollbackOnly;
+      if (transaction.stack.isOver || isRefused) throw rolledBack();
       await transaction.commit(statements, isSmall);
     } catch (error) {
       await transaction.end('rolled back');
@@ -146,6 +159,11 @@ export class RequestUnitOfWork implements UnitOfWork {
       );
     }
     this.undoAll();
+  }
+
+  private undoAttempt(frame: Frame): void {
+    this.hasUndoneAttempt = true;
+    void this.transaction.undo(frame);
   }
 
   private undoAll(): void {
