@@ -45,6 +45,28 @@ test('the answer replaces the claim, and Redis expires it after 24 hours', async
   expect(await t.idempotency.prune()).toBe(0);
 });
 
+test('timeoutMs passes between the return of the handler and its answer: 503, and no second run', async () => {
+  const t = await start({ route: { timeoutMs: 100 } });
+  t.script.handler = () => {
+    const paid = sleep(1, 'paid');
+    // Both timers are then due in one turn, the handler's first.
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 150);
+    return paid;
+  };
+  expect(refusal(await t.try())).toEqual([503, 'idempotency_timeout', '1']);
+  await until(async () => (await t.state()) === 'unknown');
+  expect([refusal(await t.try()), t.script.runs]).toEqual([UNKNOWN, 1]);
+});
+
+test('Express fails as it sends the answer: its 500 is stored', async () => {
+  const t = await start();
+  const etag = (body) => (String(body) === 'paid' ? BigInt(0.5) : undefined);
+  t.app.set('etag', etag);
+  t.script.handler = () => 'paid';
+  expect(await t.try()).toMatchObject({ status: 500, replayed: false });
+  expect(await t.try()).toMatchObject({ status: 500, replayed: true });
+});
+
 test('Redis is down before the claim: 503 and no run, then the same key works', async () => {
   const t = await start();
   await redis.kill();

@@ -65,7 +65,8 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
   try {
     // Who is asking? Nothing is held yet.
     const store = await engine.store().catch(storeIsAway);
-    if (store.isBatching && origin.source === 'http') await endOfTurn();
+    execution.isBatched = !!store.isBatching && origin.source === 'http';
+    if (execution.isBatched) await endOfTurn();
     const { timeoutMs, isolationLevel } = limits;
     const mayJoin = origin.source === 'run';
     const unitOfWork = store.begin?.({

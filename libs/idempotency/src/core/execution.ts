@@ -44,6 +44,8 @@ export class Execution {
   claim?: Claim;
   steps?: StepRunner;
   waitedMs = 0;
+  /** It waits for the end of a turn where it can, to run side by side with other requests. */
+  isBatched = false;
   /** Its failure is stored, so no retry can succeed. */
   hasFailedForGood = false;
 

@@ -161,7 +161,9 @@ export class ProtectedRequest implements Job, BufferListener {
     const { responder } = this;
     try {
       const result: unknown = await execution.run(() => lastValueFrom(this.next.handle()));
-      if (!responder.mustDrain(result)) return responder.resolve(result);
+      // A transaction must close at once, or work that the handler has put off would join it.
+      const mayPause = execution.isBatched && !execution.unitOfWork;
+      if (!responder.mustDrain(result)) return responder.resolve(result, mayPause);
       await execution.run(() => responder.drain(result));
     } catch (error) {
       if (responder.chain !== 'running') return;

@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import { endOfTurn, ignore } from '../core/async.js';
+import { ignore } from '../core/async.js';
 import type {
   Claim,
   ClaimRequest,
@@ -138,7 +138,6 @@ export class RedisStore implements IdempotencyStore {
       return inTime(ending);
     };
     const commit = async (record: NewRecord): Promise<void> => {
-      await endOfTurn();
       if (Number(await end(scripts.finish(key, owner, ttlMs, encodeRecord(record)))) === 1) return;
       throw new Error('The key has been forgotten, taken over or lost by Redis');
     };

@@ -1,4 +1,5 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import { endOfTurn } from '../../core/async.js';
 import { ResponseBuffer, type BufferListener } from './response-buffer.js';
 
 const SHARES_HIDDEN_CLASSES = Number.parseInt(process.versions.node) >= 24;
@@ -46,6 +47,32 @@ export class ExpressBuffer extends ResponseBuffer {
 
   raise(error: unknown): void {
     this.next(error);
+  }
+
+  /**
+   * Lets the rest of Express's `send()` wait for the end of the turn, once the body is text and so
+   * cannot change. What others write meanwhile is dropped, as it is after a whole answer.
+   */
+  pauseAtSend(): void {
+    const response = this.raw as ServerResponse & { send: (...args: unknown[]) => unknown };
+    const { send } = response;
+    const pause = (...args: unknown[]): unknown => {
+      response.send = send;
+      if (typeof args[0] !== 'string' || !this.isCollecting) return response.send(...args);
+      const [status, headers] = [response.statusCode, this.getHeaders()];
+      const resume = (): void => {
+        // A refusal may have taken its place.
+        if (this.state !== 'paused') return;
+        this.discardBody();
+        this.replaceHeaders(headers);
+        [this.state, response.statusCode] = ['collecting', status];
+        response.send(...args);
+      };
+      this.state = 'paused';
+      endOfTurn().then(resume).catch(this.next);
+      return response;
+    };
+    response.send = pause;
   }
 
   mute(): void {

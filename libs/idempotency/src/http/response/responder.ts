@@ -78,10 +78,13 @@ export class Responder {
     return drainStreamedResult(this.buffer, result);
   }
 
-  resolve(result: unknown): void {
+  resolve(result: unknown, mayPause = false): void {
     if (this.chain !== 'running') return;
     this.chain = 'returned';
-    this.buffer.mayKeepChunks = this.buffer instanceof ExpressBuffer && !this.route.takesResponse;
+    if (this.buffer instanceof ExpressBuffer && !this.route.takesResponse) {
+      this.buffer.mayKeepChunks = true;
+      if (mayPause) this.buffer.pauseAtSend();
+    }
     this.result.resolve(result);
   }
 

@@ -26,7 +26,7 @@ type Held = 'write' | 'end' | 'writeHead' | 'flushHeaders' | 'destroy' | 'emit';
 export abstract class ResponseBuffer {
   /** Set once only Express writes, which makes a new buffer for each answer. */
   mayKeepChunks = false;
-  protected state: 'collecting' | 'answered' | 'sent' = 'collecting';
+  protected state: 'collecting' | 'paused' | 'answered' | 'sent' = 'collecting';
   private chunks: Buffer[] = [];
   private size = 0;
   /** The status and the length at the first write, when Node would have sent them. */
@@ -233,7 +233,7 @@ export abstract class ResponseBuffer {
     });
   }
 
-  private replaceHeaders(wanted: OutgoingHttpHeaders): void {
+  protected replaceHeaders(wanted: OutgoingHttpHeaders): void {
     const current = this.getHeaders();
     for (const name in current) if (!(name in wanted)) this.removeHeader(name);
     for (const name in wanted)
