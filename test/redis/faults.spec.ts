@@ -1,5 +1,6 @@
 import { HttpException } from '@nestjs/common';
 import { RedisStore } from 'nestjs-idempotency-keys/redis';
+import { logs } from '../support/app.js';
 import { newKey } from '../support/http-client.js';
 import { startRedis } from '../support/redis.js';
 import { closeApps, oneApp } from '../support/suite.js';
@@ -56,6 +57,7 @@ test('timeoutMs passes between the return of the handler and its answer: 503, an
   expect(refusal(await t.try())).toEqual([503, 'idempotency_timeout', '1']);
   await until(async () => (await t.state()) === 'unknown');
   expect([refusal(await t.try()), t.script.runs]).toEqual([UNKNOWN, 1]);
+  expect(logs).toEqual([expect.stringContaining('idempotency_timeout')]);
 });
 
 test('Express fails as it sends the answer: its 500 is stored', async () => {
