@@ -1,9 +1,10 @@
 import { AsyncResource } from 'node:async_hooks';
+import { once } from 'node:events';
 import { Readable } from 'node:stream';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { UseInterceptors } from '@nestjs/common';
 import { catchError, retry, Subject, takeUntil, throwIfEmpty } from 'rxjs';
-import { PLATFORMS } from '../support/app.js';
+import { logs, PLATFORMS } from '../support/app.js';
 import { newKey } from '../support/http-client.js';
 import { closeApps, oneApp, useApp } from '../support/suite.js';
 import { gate, sleep, until } from '../support/waiting.js';
@@ -105,6 +106,31 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
     };
     await expectOneCharge(t);
     expect([(await t.post('/res')).text, await t.charges()]).toEqual(['seen', 1]);
+  });
+
+  test('inside a run() that waits for the answer to leave is told why it fails', async () => {
+    t.script.handler = (tools) =>
+      tools.idempotency.run({ consumer: 'orders', key: 1 }, async () => {
+        await payAndAnswer(tools, 'nothing');
+        await once(tools.response.raw ?? tools.response, 'finish');
+      });
+    expect([(await t.post('/res')).status, await t.charges(), await t.records()]).toEqual([
+      500, 0, 0,
+    ]);
+    expect(logs.join()).toContain('Send it after run()');
+  });
+
+  test.each([
+    ['outsideTransaction()', (send, { idempotency }) => idempotency.outsideTransaction(send)],
+    ['a callback without its context', (send) => void sleep(10).then(() => withoutContext(send))],
+  ])('in its second try, from %s, is not taken for the first', async (_, call) => {
+    const own = await retrying();
+    own.script.handler = async (tools) => {
+      const { id } = await tools.charges.save({});
+      if (tools.run === 1) throw new Error('undone');
+      await call(() => void tools.response.status(201).send({ id }), tools);
+    };
+    await expectOneCharge(own);
   });
 
   describe.each([

@@ -57,7 +57,19 @@ test('timeoutMs passes between the return of the handler and its answer: 503, an
   expect(refusal(await t.try())).toEqual([503, 'idempotency_timeout', '1']);
   await until(async () => (await t.state()) === 'unknown');
   expect([refusal(await t.try()), t.script.runs]).toEqual([UNKNOWN, 1]);
-  expect(logs).toEqual([expect.stringContaining('idempotency_timeout')]);
+  expect(logs.join()).not.toMatch(/headers after they are sent/);
+});
+
+test.each(['json', 'send'])('middleware that wraps %s() sees the whole call', async (name) => {
+  const wrap = (_, response, next) => {
+    const own = response[name].bind(response);
+    response[name] = (body) => (own(body), lengths.push(response.get('content-length')));
+    next();
+  };
+  const lengths = [];
+  const t = await oneApp({ store: () => new RedisStore(admin), setUp: (app) => app.use(wrap) });
+  t.script.handler = () => ({ paid: 1 });
+  expect([(await t.post('/run')).json, lengths]).toEqual([{ paid: 1 }, ['10']]);
 });
 
 test('Express fails as it sends the answer: its 500 is stored', async () => {

@@ -1,6 +1,6 @@
 import { HttpException } from '@nestjs/common';
 import type { Stored } from './codec/stored.js';
-import type { UnitOfWork } from './unit-of-work.js';
+import type { HandlerState, UnitOfWork } from './unit-of-work.js';
 import type { Engine } from './engine.js';
 import { IdempotencyException, isRetryable, misuse, unavailable } from './exception.js';
 import { derivedKey } from './identity.js';
@@ -44,7 +44,7 @@ export class Execution {
   claim?: Claim;
   steps?: StepRunner;
   waitedMs = 0;
-  /** It waits for the end of a turn where it can, to run side by side with other requests. */
+  /** Whether it pauses until the end of the event loop's turn, to run side by side with other requests. */
   isBatched = false;
   /** Its failure is stored, so no retry can succeed. */
   hasFailedForGood = false;
@@ -56,7 +56,7 @@ export class Execution {
   refusal?: Error;
   /** What the latest attempt's handler threw, before any interceptor changed it. */
   handlerError: unknown;
-  private handlerState: 'pending' | 'running' | 'returned' | 'threw' = 'pending';
+  private handlerState: HandlerState = 'pending';
   private attempts = 0;
   private readonly keyTakenFrom = { step: false, deriveKey: false };
   private derivedNames?: Set<string>;
@@ -76,7 +76,7 @@ export class Execution {
     );
   }
 
-  get handler(): Execution['handlerState'] {
+  get handler(): HandlerState {
     return this.handlerState;
   }
 

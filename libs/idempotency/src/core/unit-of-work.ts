@@ -1,3 +1,5 @@
+import { IdempotencyException } from './exception.js';
+
 export const ISOLATION_LEVELS = [
   'READ UNCOMMITTED',
   'READ COMMITTED',
@@ -9,6 +11,8 @@ export type IsolationLevel = (typeof ISOLATION_LEVELS)[number];
 
 /** A setting of the database, such as a tenant's `search_path`. */
 export type Setting = [name: string, value: string];
+
+export type HandlerState = 'pending' | 'running' | 'returned' | 'threw';
 
 export interface Terms {
   timeoutMs: number;
@@ -28,11 +32,8 @@ export interface UnitOfWork {
   readonly isNested: boolean;
   /** False after a lost connection or a safety net's refusal, when no failure may be stored. */
   readonly isFailureFinal: boolean;
-  /**
-   * Whether the calling code is a try of the handler whose writes are undone, or has lost its async
-   * context and may be. `hasThrown`: the latest try has, though its error may not have got here yet.
-   */
-  mayCallerHaveFailed?(hasThrown: boolean): boolean;
+  /** True if the calling code belongs to a try whose writes are undone, or if that cannot be ruled out. */
+  mayCallerHaveFailed?(handler: HandlerState, isInScope: boolean): boolean;
   /** What the work has set for all its transactions. */
   settings(): readonly Setting[];
   /** Runs the handler once. If it throws before `close`, its writes are undone. */
@@ -54,4 +55,11 @@ export interface UnitOfWork {
   onEnd(callback: (committed: boolean) => void): void;
   /** Runs `work` so that its writes survive a rollback. */
   outside<T>(work: () => T | Promise<T>): Promise<T>;
+}
+
+export function successWasUndone(): IdempotencyException {
+  const reason =
+    'A success came from work that was rolled back, or from a callback that has lost its async ' +
+    'context after such work. Bind such a callback with AsyncResource.bind().';
+  return new IdempotencyException('idempotency_unavailable', reason);
 }

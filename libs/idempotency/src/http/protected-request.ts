@@ -11,6 +11,7 @@ import type { Limits } from '../core/limits.js';
 import { logError } from '../core/log.js';
 import type { Origin } from '../core/outcome.js';
 import type { Answer } from '../core/store.js';
+import { successWasUndone } from '../core/unit-of-work.js';
 import { asAttempt } from '../transport/handler-watch.js';
 import { hasUnreadBody } from './request/request-fingerprint.js';
 import { identifyRequest, NO_KEY } from './request/request-identity.js';
@@ -113,8 +114,7 @@ export class ProtectedRequest implements Job, BufferListener {
       return this.fail(new IdempotencyException('idempotency_timeout', reason));
     }
     if (status < 400 && execution && this.isFromFailedTry(execution, endedInScope)) {
-      const reason = 'The handler sent a success after its writes were rolled back.';
-      return this.fail(new IdempotencyException('idempotency_unavailable', reason));
+      return this.fail(successWasUndone());
     }
     let answer;
     try {
@@ -161,7 +161,7 @@ export class ProtectedRequest implements Job, BufferListener {
     const { responder } = this;
     try {
       const result: unknown = await execution.run(() => lastValueFrom(this.next.handle()));
-      // A transaction must close at once, or work that the handler has put off would join it.
+      // Never in a transaction: work that the handler has put off would join it during the pause.
       const mayPause = execution.isBatched && !execution.unitOfWork;
       if (!responder.mustDrain(result)) return responder.resolve(result, mayPause);
       await execution.run(() => responder.drain(result));
@@ -175,11 +175,11 @@ export class ProtectedRequest implements Job, BufferListener {
     responder.resolveAfterSending();
   }
 
-  /** Nest and the filters answer from outside the scope, but so may a callback of an `@Res()` handler. */
   private isFromFailedTry({ handler, unitOfWork }: Execution, endedInScope: boolean): boolean {
+    // Nest and the filters answer from outside the scope, but so may an `@Res()` handler's callback.
     const mayBeCallback = this.route.answersItself && this.responder.chain !== 'threw';
     if (!endedInScope && !mayBeCallback) return false;
-    return !!unitOfWork?.mayCallerHaveFailed?.(handler === 'threw');
+    return !!unitOfWork?.mayCallerHaveFailed?.(handler, endedInScope);
   }
 
   private fail(error: unknown): void {

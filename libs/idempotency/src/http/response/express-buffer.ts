@@ -55,6 +55,8 @@ export class ExpressBuffer extends ResponseBuffer {
    */
   pauseAtSend(): void {
     const response = this.raw as ServerResponse & { send: (...args: unknown[]) => unknown };
+    // Middleware that has wrapped either one may count on the call being over when it returns.
+    if (Object.hasOwn(response, 'send') || Object.hasOwn(response, 'json')) return;
     const { send } = response;
     const pause = (...args: unknown[]): unknown => {
       response.send = send;

@@ -1,7 +1,14 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import { LATE, within } from '../../core/async.js';
+import { misuse } from '../../core/exception.js';
 import { logger } from '../../core/log.js';
 import { enterScope } from '../../core/scope.js';
-import type { Setting, UnitOfWork } from '../../core/unit-of-work.js';
+import {
+  type HandlerState,
+  type Setting,
+  successWasUndone,
+  type UnitOfWork,
+} from '../../core/unit-of-work.js';
 import type { Statement } from '../connection/pipeline.js';
 import { refusalOf } from '../errors.js';
 import { rolledBack } from '../transaction/commit-state.js';
@@ -9,6 +16,9 @@ import type { Frame } from '../transaction/frame.js';
 import { runOutside } from '../transaction/outside.js';
 import type { RequestTransaction } from '../transaction/request-transaction.js';
 import { TransactionContext } from '../transaction/transaction-context.js';
+
+/** How long the commit waits for a run() that has answered, and may be waiting for its answer to leave. */
+const RUN_GRACE_MS = 1_000;
 
 /** What a request, a message or an outermost `run()` writes: a whole transaction. */
 export class RequestUnitOfWork implements UnitOfWork {
@@ -21,9 +31,11 @@ export class RequestUnitOfWork implements UnitOfWork {
   private threwOnFault = false;
   /** After `undo`: `in part` if writes from before the failure are still there, under later ones. */
   private undone?: 'wholly' | 'in part';
-  private hasUndoneAttempt = false;
+  private hasUndoneWrites = false;
   /** Set once the answer is complete. The commit waits for the frames above it. */
   private closedIn?: Frame;
+  /** The run() inside which the answer was sent. It writes its record as it ends. */
+  private answeringRun?: Frame;
 
   constructor(readonly transaction: RequestTransaction) {
     this.context = new TransactionContext(transaction, transaction.stack.root);
@@ -33,11 +45,16 @@ export class RequestUnitOfWork implements UnitOfWork {
     return this.transaction.state.isFailureFinal;
   }
 
-  mayCallerHaveFailed(hasThrown: boolean): boolean {
-    if (!hasThrown && !this.hasUndoneAttempt) return false;
-    const hasFailed = ({ kind, state }: Frame): boolean =>
-      kind === 'attempt' && (hasThrown || state === 'undone');
-    return TransactionContext.frameIn(this.transaction)?.downTo().some(hasFailed) ?? true;
+  mayCallerHaveFailed(handler: HandlerState, isInScope: boolean): boolean {
+    const { transaction } = this;
+    // The error of a try that has thrown may not have reached `attempt` yet.
+    const hasThrown = handler === 'threw';
+    if (!hasThrown && !this.hasUndoneWrites) return false;
+    const frames = TransactionContext.frameIn(transaction)?.downTo();
+    if (!frames) return !isInScope && handler !== 'returned' && transaction.statements.writes > 0;
+    return frames.some(
+      ({ kind, state }) => kind === 'attempt' && (hasThrown || state === 'undone'),
+    );
   }
 
   settings(): readonly Setting[] {
@@ -76,18 +93,26 @@ export class RequestUnitOfWork implements UnitOfWork {
   close(isSuccess: boolean): void {
     const { stack, state } = this.transaction;
     const caller = this.caller();
-    // A run() writes its record as it ends, which the commit must wait for.
-    this.closedIn = caller.downTo().findLast(({ kind }) => kind === 'run')?.parent ?? caller;
+    this.answeringRun = caller.downTo().findLast(({ kind }) => kind === 'run');
+    this.closedIn = this.answeringRun?.parent ?? caller;
     if (isSuccess) {
       stack.onEnd(caller, (isKept) => {
-        if (!isKept && !this.undone) state.refuse(rolledBack('The work that sent a success'));
+        if (!isKept && !this.undone) state.refuse(successWasUndone());
       });
     }
     if (!stack.unsettled(this.closedIn)) stack.close();
   }
 
   prepare(): Promise<void> {
-    return this.transaction.prepare(this.closedIn ?? this.transaction.stack.root, 'request');
+    const { transaction, answeringRun } = this;
+    const prepare = (): Promise<void> =>
+      transaction.prepare(this.closedIn ?? transaction.stack.root, 'request');
+    if (!answeringRun) return prepare();
+    return within(RUN_GRACE_MS, answeringRun.closed()).then((end) => {
+      if (end !== LATE) return prepare();
+      const reason = 'The answer was sent inside a run() that did not end. Send it after run().';
+      throw transaction.state.refuse(misuse(reason));
+    });
   }
 
   undo(): void {
@@ -162,7 +187,7 @@ export class RequestUnitOfWork implements UnitOfWork {
   }
 
   private undoAttempt(frame: Frame): void {
-    this.hasUndoneAttempt = true;
+    this.hasUndoneWrites ||= this.transaction.statements.writes > 0;
     void this.transaction.undo(frame);
   }
 
