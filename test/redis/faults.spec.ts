@@ -1,6 +1,5 @@
 import { HttpException } from '@nestjs/common';
 import { RedisStore } from 'nestjs-idempotency-keys/redis';
-import { logs } from '../support/app.js';
 import { newKey } from '../support/http-client.js';
 import { startRedis } from '../support/redis.js';
 import { closeApps, oneApp } from '../support/suite.js';
@@ -14,10 +13,10 @@ beforeEach(async () => {
 });
 afterEach(() => closeApps().then(() => redis.stop()));
 
-async function start({ route, client: clientOptions } = {}) {
+async function start({ route, client: clientOptions, setUp } = {}) {
   const client = redis.connect(clientOptions);
   const store = () => new RedisStore(client, { leaseMs: 300 });
-  const t = await oneApp({ store, route: { waitMs: 0, ...route } });
+  const t = await oneApp({ store, setUp, route: { waitMs: 0, ...route } });
   const connected = () => until(() => client.status === 'ready');
   const state = async () => (await t.idempotency.find({ clientId: 'alice', key }))?.state;
   await connected();
@@ -47,7 +46,17 @@ test('the answer replaces the claim, and Redis expires it after 24 hours', async
 });
 
 test('timeoutMs passes between the return of the handler and its answer: 503, and no second run', async () => {
-  const t = await start({ route: { timeoutMs: 100 } });
+  const slowFilter = {
+    catch: (error, host) =>
+      sleep(20).then(() =>
+        host.getArgByIndex(1).status(error.getStatus()).json(error.getResponse()),
+      ),
+  };
+  const setUp = (app) => app.useGlobalFilters(slowFilter);
+  const t = await start({ route: { timeoutMs: 100 }, setUp });
+  const sent = [];
+  // Express asks for the tag of each body that it sends.
+  t.app.set('etag', (body) => void sent.push(String(body)));
   t.script.handler = () => {
     const paid = sleep(1, 'paid');
     // Both timers are then due in one turn, the handler's first.
@@ -57,7 +66,7 @@ test('timeoutMs passes between the return of the handler and its answer: 503, an
   expect(refusal(await t.try())).toEqual([503, 'idempotency_timeout', '1']);
   await until(async () => (await t.state()) === 'unknown');
   expect([refusal(await t.try()), t.script.runs]).toEqual([UNKNOWN, 1]);
-  expect(logs.join()).not.toMatch(/headers after they are sent/);
+  expect(sent).not.toContain('paid');
 });
 
 test.each(['json', 'send'])('middleware that wraps %s() sees the whole call', async (name) => {
