@@ -81,6 +81,36 @@ test('the hash is that of JSON with sorted members, at any size', () => {
   );
 });
 
+test('any value may fall on the end of a piece of 16 kB', () => {
+  const tails = [
+    'plain',
+    'é',
+    '東'.repeat(70),
+    '😀',
+    'a"\n',
+    '\ud800',
+    'x'.repeat(65),
+    -1.5e-7,
+    {},
+  ];
+  for (let padding = 16_150; padding < 16_400; padding++) {
+    // Short items, since a long text passes the piece by.
+    const items = [...Array(padding >> 2).fill('x'), 'x'.repeat(padding % 4)];
+    for (const tail of tails) {
+      const value = [...items, tail, null];
+      expect(hash(value)).toBe(sha('sha256', JSON.stringify([value])));
+    }
+  }
+});
+
+test('a hash that fails, or that a toJSON() takes, leaves no trace in another', () => {
+  const expected = sha('sha256', '[["before","own","after"]]');
+  const hashesToo = { toJSON: () => hash('x'.repeat(60)) && 'own' };
+  expect(hash(['before', hashesToo, 'after'])).toBe(expected);
+  expect(() => hash(['half', Symbol()])).toThrow('cannot be compared');
+  expect(hash(['before', 'own', 'after'])).toBe(expected);
+});
+
 test('a 9 MB array of numbers is hashed in a small heap', async () => {
   const program = `
     const { fingerprintOf } = require('./dist/cjs/core/fingerprint.js');

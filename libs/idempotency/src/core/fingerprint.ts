@@ -1,19 +1,14 @@
-import { createHash, type Hash, hash } from 'node:crypto';
+import { hash } from 'node:crypto';
 import { types } from 'node:util';
 import { IdempotencyException } from './exception.js';
+import { HashWriter } from './hash-writer.js';
 
 const MAX_DEPTH = 100;
 
-/** The text is hashed in pieces of about this length, so a large body needs no more memory. */
-const PIECE_LENGTH = 16_384;
-
-/** A quote, a backslash, a control character, or what may be a lone surrogate. */
-const MAY_NEED_ESCAPE = /[^ !#-[\]-\ud7ff]/;
-
-/** An object's member names as they are listed, and sorted, each with the text that leads it. */
+/** An object's member names as they are listed, and sorted. */
 interface Shape {
   names: string[];
-  sorted: { name: string; label: string }[];
+  sorted: string[];
 }
 
 /**
@@ -25,34 +20,30 @@ export function fingerprintOf(...values: unknown[]): Buffer {
 }
 
 class CanonicalHash {
-  private text = '';
-  private pieces?: Hash;
+  private readonly writer = new HashWriter();
   /** The latest at each depth. The rows of a list are alike, and sorting is most of their cost. */
   private readonly shapes: Shape[] = [];
 
   of(values: unknown[]): Buffer {
     this.list(values, 0);
-    // By way of text, the bytes come from Node's pool, which is cheaper than a buffer of their own.
-    const hex = this.pieces?.update(this.text).digest('hex') ?? hash('sha256', this.text);
-    return Buffer.from(hex, 'hex');
+    return this.writer.digest();
   }
 
   private value(value: unknown, depth: number): void {
-    if (typeof value === 'object' && value !== null) this.object(value, depth + 1);
-    else this.text += primitiveText(value);
-    if (this.text.length < PIECE_LENGTH) return;
-    (this.pieces ??= createHash('sha256')).update(this.text);
-    this.text = '';
+    if (typeof value === 'string') this.writer.string(value);
+    else if (typeof value === 'object' && value !== null) this.object(value, depth + 1);
+    else this.writer.literal(literalOf(value));
   }
 
   private list(values: Iterable<unknown>, depth: number): void {
-    let lead = '[';
+    const { writer } = this;
+    let count = 0;
+    writer.punctuation('[');
     for (const value of values) {
-      this.text += lead;
+      if (count++ > 0) writer.punctuation(',');
       this.value(value, depth);
-      lead = ',';
     }
-    this.text += lead === ',' ? ']' : '[]';
+    writer.punctuation(']');
   }
 
   private object(value: object, depth: number): void {
@@ -63,11 +54,11 @@ class CanonicalHash {
     if (Array.isArray(value)) {
       this.list(value, depth);
     } else if (ArrayBuffer.isView(value)) {
-      this.text += `bytes(${hash('sha256', value as Uint8Array)})`;
+      this.writer.literal(`bytes(${hash('sha256', value as Uint8Array)})`);
     } else if (typeof (value as { toJSON?: unknown }).toJSON === 'function') {
       this.value((value as { toJSON(): unknown }).toJSON(), depth);
     } else if (Symbol.iterator in value) {
-      this.text += 'each';
+      this.writer.literal('each');
       this.list(value as Iterable<unknown>, depth);
     } else if (Symbol.asyncIterator in value || Symbol.toStringTag in value) {
       // Other such objects keep their content where it cannot be listed, so any two would look alike.
@@ -79,15 +70,18 @@ class CanonicalHash {
   }
 
   private members(object: Record<string, unknown>, depth: number): void {
-    let lead = '{';
-    for (const { name, label } of this.shapeOf(Object.keys(object), depth).sorted) {
+    const { writer } = this;
+    let count = 0;
+    writer.punctuation('{');
+    for (const name of this.shapeOf(Object.keys(object), depth).sorted) {
       const member = object[name];
       if (member === undefined) continue;
-      this.text += lead + label;
+      if (count++ > 0) writer.punctuation(',');
+      writer.string(name);
+      writer.punctuation(':');
       this.value(member, depth);
-      lead = ',';
     }
-    this.text += lead === ',' ? '}' : '{}';
+    writer.punctuation('}');
   }
 
   private shapeOf(names: string[], depth: number): Shape {
@@ -95,23 +89,14 @@ class CanonicalHash {
     if (latest?.names.length === names.length && names.every((n, i) => n === latest.names[i])) {
       return latest;
     }
-    const sorted = names.toSorted().map((name) => ({ name, label: `${primitiveText(name)}:` }));
-    return (this.shapes[depth] = { names, sorted });
+    return (this.shapes[depth] = { names, sorted: names.toSorted() });
   }
 }
 
-function primitiveText(value: unknown): string {
-  switch (typeof value) {
-    case 'string':
-      return MAY_NEED_ESCAPE.test(value) ? JSON.stringify(value) : `"${value}"`;
-    case 'bigint':
-      return `${value}n`;
-    case 'function':
-    case 'symbol':
-      throw unreadable(`a ${typeof value}`);
-    default:
-      return String(value);
-  }
+function literalOf(value: unknown): string {
+  if (typeof value === 'function' || typeof value === 'symbol')
+    throw unreadable(`a ${typeof value}`);
+  return typeof value === 'bigint' ? `${value}n` : String(value);
 }
 
 export function unreadable(what: string): IdempotencyException {
