@@ -23,24 +23,24 @@ export const LATE = Symbol('late');
 export function within<T>(ms: number, promise: Promise<T>): Promise<T | typeof LATE> {
   return new Promise((resolve, reject) => {
     const timer = setTimeout(resolve, ms, LATE);
-    const andStop =
-      <V>(settle: (value: V) => void) =>
-      (value: V): void => {
-        clearTimeout(timer);
-        settle(value);
-      };
-    promise.then(andStop(resolve), andStop(reject));
+    promise.then(
+      (value) => (clearTimeout(timer), resolve(value)),
+      (error: Error) => (clearTimeout(timer), reject(error)),
+    );
   });
 }
 
-let turn: Promise<void> | undefined;
+let batch: Promise<void> | undefined;
 
 /**
- * Resolves for all its callers together, once the event loop has read what has arrived. They then
- * run the same code side by side, which is faster, since that code stays in the CPU's caches.
+ * Resolves for all its callers together, after two turns of the event loop. They then run the same
+ * code side by side while it is in the CPU's caches, and share their writes to the store. An idle
+ * loop turns at once, and a third turn would leave the store waiting.
  */
-export function endOfTurn(): Promise<void> {
-  return (turn ??= nextTurn().then(() => (turn = undefined)));
+export function nextBatch(): Promise<void> {
+  return (batch ??= nextTurn()
+    .then(() => nextTurn())
+    .then(() => (batch = undefined)));
 }
 
 /** Counts unfinished work, so that shutdown can wait for it. */

@@ -117,6 +117,10 @@ export function asRefusal(what: string, error: unknown): IdempotencyException {
   return error instanceof IdempotencyException ? error : unavailable(what, error);
 }
 
+export function storeIsAway(error: unknown): never {
+  throw asRefusal('The store is unavailable', error);
+}
+
 export function tooLarge(maxResponseBytes: number): IdempotencyException {
   const reason = `The answer is larger than maxResponseBytes (${maxResponseBytes} bytes).`;
   return new IdempotencyException('idempotency_response_too_large', reason);

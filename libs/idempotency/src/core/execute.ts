@@ -1,6 +1,6 @@
-import { endOfTurn } from './async.js';
+import { nextBatch } from './async.js';
 import type { Engine } from './engine.js';
-import { asRefusal, IdempotencyException } from './exception.js';
+import { IdempotencyException, storeIsAway } from './exception.js';
 import { Execution } from './execution.js';
 import {
   assertMayStand,
@@ -66,7 +66,7 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     // Who is asking? Nothing is held yet.
     const store = await engine.store().catch(storeIsAway);
     execution.isBatched = !!store.isBatching && origin.source === 'http';
-    if (execution.isBatched) await endOfTurn();
+    if (execution.isBatched) await nextBatch();
     const { timeoutMs, isolationLevel } = limits;
     const mayJoin = origin.source === 'run';
     const unitOfWork = store.begin?.({
@@ -85,7 +85,7 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
     execution.id = id;
 
     // Claim the key, or replay what is stored under it.
-    const found = await claimKey(execution, store).catch(storeIsAway);
+    const found = await claimKey(execution, store);
     if ('answer' in found) {
       unitOfWork?.discard();
       const record = new Notes(engine.vault, id!).openRecord(found);
@@ -96,8 +96,9 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
       return report(execution, { type, stored: false, answer: record.answer });
     }
     timedClaim = found;
-    execution.claim = timedClaim.claim;
-    const log = timedClaim.claim.steps;
+    const { claim } = timedClaim;
+    execution.takeLock = claim.lock?.bind(claim);
+    const log = claim.steps;
     const hasSteps = log && id && origin.source !== 'settle';
     const steps = hasSteps
       ? new Steps(execution, new Journal(execution, id, identity, log))
@@ -180,10 +181,6 @@ function warnOfUnknownStep({ steps, origin }: Execution): void {
     `${origin.operation} succeeded, but the outcome of its step ${JSON.stringify(name)} is ` +
       `unknown. That step's key is ${key}.`,
   );
-}
-
-function storeIsAway(error: unknown): never {
-  throw asRefusal('The store is unavailable', error);
 }
 
 /** A handler that has not failed has its effects, which a store without transactions keeps. */

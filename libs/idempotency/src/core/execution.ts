@@ -41,10 +41,11 @@ export class Execution {
   phase: 'claiming' | 'running' | 'committing' | 'committed' | 'failed' = 'claiming';
   id?: RecordId;
   unitOfWork?: UnitOfWork;
-  claim?: Claim;
+  /** Not the whole claim, since Nest 10 and 11 keep a finished execution alive. */
+  takeLock?: Claim['lock'];
   steps?: StepRunner;
   waitedMs = 0;
-  /** Whether it pauses until the end of the event loop's turn, to run side by side with other requests. */
+  /** Whether it pauses for `nextBatch`, to run side by side with other requests. */
   isBatched = false;
   /** Its failure is stored, so no retry can succeed. */
   hasFailedForGood = false;
@@ -146,7 +147,7 @@ export class Execution {
   lock(name: string): Promise<void> {
     // A nested run() commits with its request.
     if (this.outer?.phase === 'running') return this.outer.lock(name);
-    if (this.claim?.lock) return this.claim.lock(name);
+    if (this.takeLock) return this.takeLock(name);
     throw this.refuse(misuse('lock() does not work here. It needs Postgres or MemoryStore.'));
   }
 

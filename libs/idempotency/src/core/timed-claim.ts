@@ -1,5 +1,5 @@
 import { ignore } from './async.js';
-import { asRefusal, IdempotencyException } from './exception.js';
+import { asRefusal, IdempotencyException, storeIsAway } from './exception.js';
 import type { Execution } from './execution.js';
 import type { Claim, ClaimRequest, IdempotencyStore, NewRecord } from './store.js';
 
@@ -32,6 +32,8 @@ export async function claimKey(
     if (engine.stopping.aborted) throw shuttingDown();
     const reason = `There is no room under maxInFlight (${engine.inFlight.max}) for this client. ${busiest}`;
     throw new IdempotencyException('idempotency_unavailable', reason);
+  } catch (error) {
+    return storeIsAway(error);
   } finally {
     engine.activity.end();
   }

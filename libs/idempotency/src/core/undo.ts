@@ -32,7 +32,7 @@ export class Undos {
   /** Turns the operation backward, and runs each undo that has not finished, as a step. */
   async run(claim: TimedClaim, failure: FinalAnswer, keepsWrites: boolean): Promise<void> {
     const { journal, lastFirst } = this;
-    const { engine, origin, limits, id } = this.execution;
+    const { engine, origin, limits, id, takeLock } = this.execution;
     const begun = journal.entries.filter(({ kind }) => kind === 'undo');
     const missing = begun.find(({ name }, index) => lastFirst[index]?.name !== name);
     if (missing) throw stepsChanged(`began "${missing.name}", which this one lacks or has moved`);
@@ -42,7 +42,7 @@ export class Undos {
     const { settings, inContext = AsyncLocalStorage.snapshot() } = this.handler ?? {};
     const store = await engine.store();
     execution.unitOfWork = store.begin?.({ ...limits, settings, mayJoin: false });
-    [execution.id, execution.claim, execution.phase] = [id, claim.claim, 'running'];
+    [execution.id, execution.takeLock, execution.phase] = [id, takeLock, 'running'];
     const undoAll = async (): Promise<void> => {
       for (const { name, work } of lastFirst) {
         const entry =

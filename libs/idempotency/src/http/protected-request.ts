@@ -1,6 +1,6 @@
 import type { ServerResponse } from 'node:http';
 import type { CallHandler, ExecutionContext } from '@nestjs/common';
-import { from, lastValueFrom, mergeMap, type Observable, of } from 'rxjs';
+import { from, mergeMap, type Observable, of } from 'rxjs';
 import { type Deferred, deferred } from '../core/async.js';
 import type { Engine } from '../core/engine.js';
 import { IdempotencyException, messageOf } from '../core/exception.js';
@@ -12,7 +12,7 @@ import { logError } from '../core/log.js';
 import type { Origin } from '../core/outcome.js';
 import type { Answer } from '../core/store.js';
 import { successWasUndone } from '../core/unit-of-work.js';
-import { asAttempt } from '../transport/handler-watch.js';
+import { asAttempt, resultOf } from '../transport/handler-watch.js';
 import { hasUnreadBody } from './request/request-fingerprint.js';
 import { identifyRequest, NO_KEY } from './request/request-identity.js';
 import { howItEnded } from './response/ending.js';
@@ -55,8 +55,7 @@ export class ProtectedRequest implements Job, BufferListener {
   /** Called by the first interceptor of the chain. */
   first(next: CallHandler, onEnd: () => void): Observable<unknown> {
     this.next = next;
-    // An upload's chain may still be on its way to `last`, which must then end it quietly.
-    void this.executeAndSend().then(() => this.upload ?? onEnd());
+    void this.executeAndSend(onEnd);
     return from(this.responder.forNest);
   }
 
@@ -133,7 +132,7 @@ export class ProtectedRequest implements Job, BufferListener {
     if (this.responder.isCollecting) this.fail(asBroken(cause));
   }
 
-  private async executeAndSend(): Promise<void> {
+  private async executeAndSend(onEnd: () => void): Promise<void> {
     const { responder } = this;
     try {
       const { type, answer } = await execute(this.engine, this);
@@ -145,6 +144,8 @@ export class ProtectedRequest implements Job, BufferListener {
     } catch (error) {
       logError(`${this.route.label} could not send its answer`, error);
     }
+    // An upload's chain may still be on its way to `last`, which must then end it quietly.
+    if (!this.upload) onEnd();
   }
 
   /** An upload is read by a later interceptor, and a slow one must hold neither key nor connection. */
@@ -160,7 +161,7 @@ export class ProtectedRequest implements Job, BufferListener {
   private async runChain(execution: Execution): Promise<void> {
     const { responder } = this;
     try {
-      const result: unknown = await execution.run(() => lastValueFrom(this.next.handle()));
+      const result: unknown = await execution.run(() => resultOf(this.next.handle()));
       // Never in a transaction: work that the handler has put off would join it during the pause.
       const mayPause = execution.isBatched && !execution.unitOfWork;
       if (!responder.mustDrain(result)) return responder.resolve(result, mayPause);

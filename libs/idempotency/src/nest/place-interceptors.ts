@@ -53,9 +53,11 @@ function keepCreated(prototype: object): void {
 
 function watch({ controller, name, method }: Handler): object {
   if (Reflect.hasMetadata(WATCHED, method)) return method;
-  const isHandlerOf = ({ origin: { context } }: Execution): boolean =>
-    !!context && metadata(WATCHED, context.getHandler()) === name;
-  const wrapper = copyMetadata(method, watched(method as () => unknown, isHandlerOf), name);
+  const isHandlerOf = ({ origin: { context } }: Execution): boolean => {
+    const called = context?.getHandler();
+    return called === wrapper || (!!called && metadata(WATCHED, called) === name);
+  };
+  const wrapper: object = copyMetadata(method, watched(method as () => unknown, isHandlerOf), name);
   Reflect.defineMetadata(WATCHED, name, wrapper);
 
   // Replaced where it is declared: the order of a class's own methods is the order of its routes.

@@ -33,8 +33,11 @@ export interface RedisClient extends RedisNode {
 /** ioredis queues commands while it reconnects; nobody is kept waiting longer than this. */
 export const REPLY_TIMEOUT_MS = 5_000;
 
-export async function inTime<T>(reply: Promise<T>, timeoutMs = REPLY_TIMEOUT_MS): Promise<T> {
-  const result = await within(Math.max(timeoutMs, 0), reply);
+export function inTime<T>(reply: Promise<T>, timeoutMs = REPLY_TIMEOUT_MS): Promise<T> {
+  return within(Math.max(timeoutMs, 0), reply).then(unlessLate);
+}
+
+function unlessLate<T>(result: T | typeof LATE): T {
   if (result === LATE) throw new Error('Redis did not answer in time');
   return result;
 }

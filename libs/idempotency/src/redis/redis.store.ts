@@ -85,12 +85,15 @@ export class RedisStore implements IdempotencyStore {
       claimTtlMs,
       Number(runAgainAfterCrash),
     );
-    const reply = await inTime(claiming, deadline - performance.now()).catch((error: unknown) => {
+    let reply;
+    try {
+      reply = await inTime(claiming, deadline - performance.now());
+    } catch (error) {
       // The claim may have been made, or may still be, for a handler that will never run.
       const release = (): Promise<Integer> => this.scripts.release(key, owner);
       claiming.then(release, release).catch(ignore);
       throw error;
-    });
+    }
 
     const state = stateOf(reply);
     if (state === 'claimed') return { state, claim: this.hold(key, owner, ttlMs, claimTtlMs) };

@@ -25,56 +25,66 @@ export interface Scripts {
 // One string for each key, so that every script stays within one cluster slot. Its forms:
 //   "claim <owner> <end of lease>"      the lease ends in ms since 1970, on Redis's clock
 //   "record <created> <JSON>\n<body>"
-const PRELUDE = `
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local function claim(owner, leaseMs) return string.format('claim %s %.0f', owner, now + leaseMs) end
-local function holder(value)
-  value = value or redis.call('GETRANGE', KEYS[1], 0, 79)
-  local owner, leaseEnd = string.match(value, '^claim (%S+) (%d+)$')
-  return owner, owner and tonumber(leaseEnd) > now
-end
--- A full Redis refuses a script only at its first write, and never refuses PEXPIRE. So work that
--- has been let in can keep its lease and store its answer, while new claims are turned away.
-local function overwrite(value, ttlMs)
-  redis.call('PEXPIRE', KEYS[1], ttlMs)
-  redis.call('SET', KEYS[1], value, 'PX', ttlMs)
-end`;
+const NOW = `
+  local time = redis.call('TIME')
+  local now = time[1] * 1000 + math.floor(time[2] / 1000)`;
+
+// These are pasted into the scripts, since Lua would make each function anew on every call.
+const HEAD = `redis.call('GETRANGE', KEYS[1], '0', '79')`;
+const IS_OWNER = `string.match(${HEAD}, '^claim (%S+) %d+$') == ARGV[1]`;
+
+const holderOf = (value: string): string => `
+  local owner, leaseEnd = string.match(${value}, '^claim (%S+) (%d+)$')
+  local alive = owner and tonumber(leaseEnd) > now`;
+
+/** In two parts, because `%d` has only 32 bits on some servers and `%f` is slow. */
+const digits = (ms: string): string =>
+  `string.format('%d%03d', math.floor((${ms}) / 1000), (${ms}) % 1000)`;
+
+const CLAIM = `'claim ' .. ARGV[1] .. ' ' .. ${digits('now + ARGV[2]')}`;
+
+// A full Redis refuses a script only until its first write, and never refuses PEXPIRE. So work that
+// has been let in can keep its lease and store its answer, while new claims are turned away.
+const overwrite = (value: string, ttlMs: string): string => `
+  local value = ${value}
+  if redis.pcall('SET', KEYS[1], value, 'PX', ${ttlMs}).err then
+    redis.call('PEXPIRE', KEYS[1], ${ttlMs})
+    redis.call('SET', KEYS[1], value, 'PX', ${ttlMs})
+  end`;
 
 const BODIES: Record<keyof Scripts, string> = {
-  claim: `
+  claim: `${NOW}
     local value = redis.call('GET', KEYS[1])
-    local owner, alive = holder(value or '')
-    if value and not owner then return value end
-    -- ioredis sends a command again if its reply was lost with the connection.
-    if owner and owner ~= ARGV[1] then
-      if alive then return 'in_flight' end
-      if ARGV[4] ~= '1' then return 'unknown' end
+    if value then
+      ${holderOf('value')}
+      if not owner then return value end
+      -- ioredis sends a command again if its reply was lost with the connection.
+      if owner ~= ARGV[1] and alive then return 'in_flight' end
+      if owner ~= ARGV[1] and ARGV[4] ~= '1' then return 'unknown' end
     end
-    redis.call('SET', KEYS[1], claim(ARGV[1], ARGV[2]), 'PX', ARGV[3])
+    redis.call('SET', KEYS[1], ${CLAIM}, 'PX', ARGV[3])
     return 'claimed'`,
-  lease: `
-    if holder() ~= ARGV[1] then return 0 end
-    overwrite(claim(ARGV[1], ARGV[2]), ARGV[3])
+  lease: `${NOW}
+    if not (${IS_OWNER}) then return 0 end
+    ${overwrite(CLAIM, 'ARGV[3]')}
     return 1`,
-  finish: `
-    if holder() ~= ARGV[1] then
+  finish: `${NOW}
+    if not (${IS_OWNER}) then
       -- Sent again, the command finds the record that it has stored.
       local stored = string.match(redis.call('GET', KEYS[1]) or '', '^record %d+ (.*)')
       return stored == ARGV[3] and 1 or 0
     end
-    overwrite(string.format('record %.0f ', now) .. ARGV[3], ARGV[2])
+    ${overwrite(`'record ' .. ${digits('now')} .. ' ' .. ARGV[3]`, 'ARGV[2]')}
     return 1`,
   release: `
-    if holder() ~= ARGV[1] then return 0 end
+    if not (${IS_OWNER}) then return 0 end
     return redis.call('DEL', KEYS[1])`,
-  find: `
-    local owner, alive = holder()
+  find: `${NOW}${holderOf(HEAD)}
     if owner then return { alive and 'in_flight' or 'unknown' } end
     return { redis.call('GET', KEYS[1]), now + redis.call('PTTL', KEYS[1]) }`,
   forget: `
     if redis.call('TYPE', KEYS[1]).ok ~= 'string' then return 0 end
-    local owner, alive = holder()
+    ${NOW}${holderOf(HEAD)}
     if alive or not (owner or redis.call('GETRANGE', KEYS[1], 0, 6) == 'record ') then return 0 end
     return redis.call('DEL', KEYS[1])`,
 };
@@ -92,7 +102,7 @@ function gatherWrites({ stream }: RedisClient): void {
 export function defineScripts(client: RedisClient): Scripts {
   const scripts = Object.entries(BODIES).map(([name, body]) => {
     const command = `idempotency_${name}`;
-    client.defineCommand(command, { numberOfKeys: 1, lua: PRELUDE + body });
+    client.defineCommand(command, { numberOfKeys: 1, lua: body });
     const run = (Reflect.get(client, `${command}Buffer`) as Script).bind(client);
     const batched: Script = (...args) => {
       gatherWrites(client);

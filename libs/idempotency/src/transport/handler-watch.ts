@@ -4,9 +4,21 @@ import { Execution } from '../core/execution.js';
 
 type Method = (this: unknown, ...args: unknown[]) => unknown;
 
+const RESULT = Symbol('result');
+
+type Chain<T> = Observable<T> & { [RESULT]?: Promise<T> };
+
 /** What the last interceptor of a chain does. It restores the scope if another has lost it. */
 export function asAttempt<T>(execution: Execution, next: CallHandler<T>): Observable<T> {
-  return from(execution.attempt(() => lastValueFrom(next.handle())));
+  const result = execution.attempt(() => lastValueFrom(next.handle()));
+  const chain: Chain<T> = from(result);
+  chain[RESULT] = result;
+  return chain;
+}
+
+/** What the first one waits for. Where it is also the last, nothing needs to subscribe. */
+export function resultOf<T>(chain: Chain<T>): Promise<T> {
+  return chain[RESULT] ?? lastValueFrom(chain);
 }
 
 /**
@@ -19,14 +31,16 @@ export function watched(method: Method, isHandlerOf: (execution: Execution) => b
     if (!execution || execution.handler === 'running' || !isHandlerOf(execution)) {
       return method.apply(this, args);
     }
+    const isMessage = execution.origin.source === 'message';
     let stream = false;
     const finished = execution.asHandler(async () => {
       const result = await method.apply(this, args);
       if (!isObservable(result)) return result;
       // Subscribed here, it runs to its end even if Nest unsubscribes because the client hung up.
-      stream = execution.origin.source === 'message';
+      stream = isMessage;
       return lastValueFrom(stream ? result.pipe(toArray()) : result);
     });
+    if (!isMessage) return finished;
     // Every value of a message handler's Observable is a reply; HTTP sends only the last.
     return finished.then((result) => (stream ? from(result as unknown[]) : result));
   };

@@ -23,19 +23,24 @@ export function hasUnreadBody(request: HttpRequest): boolean {
   return typeof request.body !== 'string' && !Buffer.isBuffer(request.body);
 }
 
+/** A promise only where something has yet to be read. */
+export function requestFingerprint(request: HttpRequest): Buffer | Promise<Buffer> {
+  const uploads = uploadsOf(request);
+  if (uploads.length === 0 && !hasUnreadBody(request)) return hashOf(request, []);
+  return assertRead(request).then(async () =>
+    hashOf(request, await Promise.all(uploads.map(describeFile))),
+  );
+}
+
 /** Part of the stored format. It covers what the handler will see, so the parser's leniency counts. */
-export async function requestFingerprint(request: HttpRequest): Promise<Buffer> {
+function hashOf(request: HttpRequest, files: unknown[]): Buffer {
   const target = request.originalUrl ?? request.url;
   const queryStart = target.indexOf('?');
   const segments = (queryStart < 0 ? target : target.slice(0, queryStart)).split('/');
   const path = target.includes('%') ? segments.map(unescape) : segments;
   const query = queryStart < 0 ? [] : sortedPairs(target.slice(queryStart));
   const host = hostOf(request.hostname);
-
-  const uploads = uploadsOf(request);
-  if (hasUnreadBody(request)) await assertEmpty(request);
-  const body = visibleBody(request, uploads.length > 0);
-  const files = uploads.length > 0 ? await Promise.all(uploads.map(describeFile)) : [];
+  const body = visibleBody(request, files.length > 0);
   return fingerprintOf('http', request.method, host, path, query, body, files);
 }
 
@@ -46,7 +51,8 @@ function sortedPairs(query: string): string[][] {
 }
 
 /** A chunked body may turn out to have no chunks. */
-async function assertEmpty(request: HttpRequest): Promise<void> {
+async function assertRead(request: HttpRequest): Promise<void> {
+  if (!hasUnreadBody(request)) return;
   const raw = rawRequest(request);
   const isSized = 'content-length' in raw.headers;
   if (!isSized && !raw.complete && raw.readableLength === 0) await once(raw, 'readable');

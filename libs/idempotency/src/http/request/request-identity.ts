@@ -39,30 +39,32 @@ export async function identifyRequest(
   }
   const key = keyText(sent);
   if (!PRINTABLE_ASCII.test(key)) throw invalidKey('must be printable ASCII');
-  const id = { clientId: await scopeOf(options, context), key };
+  const scope = scopeOf(options, context);
+  const id = { clientId: typeof scope === 'string' ? scope : await scope, key };
 
   if (options.fingerprint) {
     const fingerprint = fingerprintOf('http', await options.fingerprint(context));
     return { id, fingerprint, covers: CUSTOM_FINGERPRINT, ...vary?.compare(fingerprint, request) };
   }
-  const plain = await requestFingerprint(request);
+  const hashing = requestFingerprint(request);
+  const plain = hashing instanceof Promise ? await hashing : hashing;
   const body = withLongNumbers(request);
   return { id, ...vary!.compare(plain, request, body === undefined ? undefined : { body }) };
 }
 
-export async function scopeOf(
+export function scopeOf(
   { clientId, consumer }: Route['options'],
   context: ExecutionContext,
-): Promise<string> {
+): string | Promise<string> {
   if (consumer !== undefined) return consumerScope(consumer);
-  if (typeof clientId === 'function') return clientScope(await ask(clientId, context));
+  if (typeof clientId === 'function') return ask(clientId, context);
   return clientScope(clientId ?? userId(context.switchToHttp().getRequest()));
 }
 
 /** A TypeError is what `user.id` throws on a route that lacks its guard. Other errors are the app's. */
-async function ask(clientId: FromContext<unknown>, context: ExecutionContext): Promise<unknown> {
+async function ask(clientId: FromContext<unknown>, context: ExecutionContext): Promise<string> {
   try {
-    return await clientId(context);
+    return clientScope(await clientId(context));
   } catch (error) {
     if (!isNativeError(error) || error.name !== 'TypeError') throw error;
     const reason =

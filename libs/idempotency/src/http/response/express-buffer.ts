@@ -1,5 +1,5 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
-import { endOfTurn } from '../../core/async.js';
+import { nextBatch } from '../../core/async.js';
 import { ResponseBuffer, type BufferListener } from './response-buffer.js';
 
 const SHARES_HIDDEN_CLASSES = Number.parseInt(process.versions.node) >= 24;
@@ -50,7 +50,7 @@ export class ExpressBuffer extends ResponseBuffer {
   }
 
   /**
-   * Lets the rest of Express's `send()` wait for the end of the turn, once the body is text and so
+   * Lets the rest of Express's `send()` wait for the next batch, once the body is text and so
    * cannot change. What others write meanwhile is dropped, as it is after a whole answer.
    */
   pauseAtSend(): void {
@@ -71,7 +71,7 @@ export class ExpressBuffer extends ResponseBuffer {
         response.send(...args);
       };
       this.state = 'paused';
-      endOfTurn().then(resume).catch(this.next);
+      nextBatch().then(resume).catch(this.next);
       return response;
     };
     response.send = pause;
