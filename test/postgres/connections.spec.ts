@@ -133,6 +133,18 @@ describe('a broken connection', () => {
   });
 });
 
+test('shutdown sends the last answer before it cuts the connections', async () => {
+  const [t, held] = [await oneApp({ nest: { forceCloseConnections: true } }), gate()];
+  t.script.handler = ({ charges }) => held.pass().then(() => charges.save({}));
+  const answer = t.post('/run');
+  await held.reached;
+  const closed = t.close();
+  await until(async () => (await t.post('/run', { key: '' })).headers.connection === 'close');
+  held.open();
+  await closed;
+  expect((await answer).status).toBe(201);
+});
+
 test('shutdown lets running requests finish, turns new ones away, and leaves no transaction open', async () => {
   const [t, held, key] = [await oneApp(), gate(), newKey()];
   const other = await oneApp({ database: t.database });

@@ -1,7 +1,7 @@
 import type { ServerResponse } from 'node:http';
 import type { CallHandler, ExecutionContext } from '@nestjs/common';
 import { from, mergeMap, type Observable, of } from 'rxjs';
-import { type Deferred, deferred } from '../core/async.js';
+import { type Deferred, deferred, nextBatch } from '../core/async.js';
 import type { Engine } from '../core/engine.js';
 import { IdempotencyException, messageOf } from '../core/exception.js';
 import { execute, type Identity, type Job, type JobListener } from '../core/execute.js';
@@ -138,6 +138,8 @@ export class ProtectedRequest implements Job, BufferListener {
       const { type, answer } = await execute(this.engine, this);
       this.upload?.mayRun.resolve(false);
       if (type === 'replayed' || type === 'waited') responder.replay(answer!);
+      else if (type === 'executed' && this.execution!.unitOfWork && this.execution!.isBatched)
+        await this.sendInBatch();
       else responder.sendHeld();
       // Where the chain never began, Nest still waits for a result.
       if (!this.upload && this.execution?.handler === 'pending') responder.resolve(undefined);
@@ -146,6 +148,15 @@ export class ProtectedRequest implements Job, BufferListener {
     }
     // An upload's chain may still be on its way to `last`, which must then end it quietly.
     if (!this.upload) onEnd();
+  }
+
+  /** Each commit is confirmed on its own connection, and answers are cheaper to send together. */
+  private async sendInBatch(): Promise<void> {
+    const { activity } = this.engine;
+    activity.begin();
+    await nextBatch();
+    activity.end();
+    this.responder.sendHeld();
   }
 
   /** An upload is read by a later interceptor, and a slow one must hold neither key nor connection. */
