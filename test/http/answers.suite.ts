@@ -121,15 +121,17 @@ export function answerTests(base) {
       expect((await twice('/run')).json).toEqual({ status: 'pending' });
     });
 
-    test('nor is what other code writes to the response just after that', async () => {
-      t.script.handler = ({ request }) => {
-        const response = request.res;
-        if (response) setImmediate(() => response.status(503).set('x-late', 'yes').send('late'));
-        return 'paid';
-      };
-      const { status, text, headers } = await twice('/run');
-      expect([status, text, headers['x-late']]).toEqual([201, 'paid', undefined]);
-    });
+    // Only Express leads from a request to its response.
+    if (base.platform === 'express') {
+      test('nor is what other code writes to the response just after that', async () => {
+        t.script.handler = ({ request }) => {
+          setImmediate(() => request.res.status(503).set('x-late', 'yes').send('late'));
+          return 'paid';
+        };
+        const { status, text, headers } = await twice('/run');
+        expect([status, text, headers['x-late']]).toEqual([201, 'paid', undefined]);
+      });
+    }
 
     test('a route that has wrapped a method of the response is called as the answer leaves', async () => {
       t.script.handler = ({ response }) => {
