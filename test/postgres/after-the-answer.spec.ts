@@ -197,15 +197,17 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
   describe.each([
     ['in its context', (call) => call()],
     ['without its context', withoutContext],
+    ['in outsideTransaction()', (call, { idempotency }) => idempotency.outsideTransaction(call)],
   ])('too late, %s,', (_, call) => {
     test('is refused if an interceptor had given that try up', async () => {
       const [own, second] = [await retrying(), gate()];
-      own.script.handler = async ({ charges, response, run }) => {
+      own.script.handler = async (tools) => {
+        const { charges, response, run } = tools;
         await charges.save({});
         if (run === 2) return second.pass();
         own.giveUp();
         await second.reached;
-        call(() => response.status(201).send('paid'));
+        await call(() => void response.status(201).send('paid'), tools);
       };
       await expectRefusal(own).finally(second.open);
     });
@@ -218,9 +220,10 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
       const log = catchError((error) => logged.pass().then(() => Promise.reject(error)));
       const intercept = (_, next) => next.handle().pipe(log);
       const own = await oneApp({ platform, decorators: [UseInterceptors({ intercept })] });
-      own.script.handler = async ({ charges, response }) => {
-        await charges.save({});
-        void logged.reached.then(() => call(() => void response.status(201).send(body())));
+      own.script.handler = async (tools) => {
+        await tools.charges.save({});
+        const send = () => void tools.response.status(201).send(body());
+        void logged.reached.then(() => call(send, tools));
         throw new Error('undone');
       };
       await expectRefusal(own).finally(logged.open);

@@ -172,7 +172,9 @@ export class Execution {
       );
     // What an interceptor writes after a failure is committed too, but the request is not.
     if (this.unitOfWork)
-      this.unitOfWork.onEnd((kept) => kept && this.phase !== 'failed' && start());
+      this.unitOfWork.onEnd(
+        (kept, isByStep) => kept && (isByStep || this.phase !== 'failed') && start(),
+      );
     else if (this.phase === 'committed') start();
     else (this.callbacks ??= []).push(start);
   }

@@ -14,6 +14,9 @@ export type Setting = [name: string, value: string];
 
 export type HandlerState = 'pending' | 'running' | 'returned' | 'threw';
 
+/** `isByStep` is true where a step has committed the writes, whatever becomes of its request. */
+export type EndListener = (committed: boolean, isByStep?: boolean) => void;
+
 export interface Terms {
   timeoutMs: number;
   isolationLevel?: IsolationLevel;
@@ -52,7 +55,7 @@ export interface UnitOfWork {
   /** Whether the work failed through no fault of the request, as in a deadlock. */
   isTransient(error: unknown): boolean;
   /** Tells the fate of what the calling code writes, once that is known. */
-  onEnd(callback: (committed: boolean) => void): void;
+  onEnd(callback: EndListener): void;
   /** Runs `work` so that its writes survive a rollback. */
   outside<T>(work: () => T | Promise<T>): Promise<T>;
 }

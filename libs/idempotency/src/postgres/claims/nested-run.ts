@@ -1,5 +1,5 @@
 import { ignore } from '../../core/async.js';
-import type { Setting, UnitOfWork } from '../../core/unit-of-work.js';
+import type { EndListener, Setting, UnitOfWork } from '../../core/unit-of-work.js';
 import type { Claim, ClaimRequest, ClaimResult, NewRecord } from '../../core/store.js';
 import { refusalOf, transactionFailed } from '../errors.js';
 import type { Frame } from '../transaction/frame.js';
@@ -115,7 +115,7 @@ export class NestedRun implements UnitOfWork {
     return !!state.lostBecause || this.threwOnFault || statements.isFault(error);
   }
 
-  onEnd(callback: (committed: boolean) => void): void {
+  onEnd(callback: EndListener): void {
     this.context.onCallersEnd(callback);
   }
 

@@ -13,7 +13,7 @@ import type { UnitOfWork } from '../../core/unit-of-work.js';
 import type { KeyLock } from '../locks/claim-queue.js';
 import type { RequestUnitOfWork } from './request-unit-of-work.js';
 import { refusalOf } from '../errors.js';
-import type { Frame } from '../transaction/frame.js';
+import { Frame } from '../transaction/frame.js';
 import { SMALL_BYTES } from '../tables/key-table.js';
 import type { Statement } from '../connection/pipeline.js';
 import { TransactionContext } from '../transaction/transaction-context.js';
@@ -146,7 +146,15 @@ export class RequestSteps implements StepLog {
     if (frame.state === 'open') await transaction.prepare(frame, 'step');
     if (frame.state !== 'open') throw rolledBack('The step');
     const statement = this.table!.finish(this.id, operation, position, result);
-    await this.commit([statement], result.length <= SMALL_BYTES);
+    const committing = new Frame('step');
+    frame.passListenersTo(committing);
+    try {
+      await this.commit([statement], result.length <= SMALL_BYTES);
+    } catch (error) {
+      committing.announce(false);
+      throw error;
+    }
+    committing.announce(true);
     this.last = { operation, position, isFinished: true };
   }
 

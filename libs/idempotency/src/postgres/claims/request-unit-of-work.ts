@@ -1,9 +1,9 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { LATE, within } from '../../core/async.js';
 import { misuse } from '../../core/exception.js';
 import { logger } from '../../core/log.js';
-import { enterScope } from '../../core/scope.js';
+import { enterScope, nearestScope } from '../../core/scope.js';
 import {
+  type EndListener,
   type HandlerState,
   type Setting,
   successWasUndone,
@@ -16,9 +16,6 @@ import type { Frame } from '../transaction/frame.js';
 import { runOutside } from '../transaction/outside.js';
 import type { RequestTransaction } from '../transaction/request-transaction.js';
 import { TransactionContext } from '../transaction/transaction-context.js';
-
-/** How long the commit waits for a run() that has answered, and may be waiting for its answer to leave. */
-const RUN_GRACE_MS = 1_000;
 
 /** What a request, a message or an outermost `run()` writes: a whole transaction. */
 export class RequestUnitOfWork implements UnitOfWork {
@@ -50,7 +47,12 @@ export class RequestUnitOfWork implements UnitOfWork {
     // The error of a try that has thrown may not have reached `attempt` yet.
     const hasThrown = handler === 'threw';
     if (!hasThrown && !this.hasUndoneWrites) return false;
-    const frames = TransactionContext.frameIn(transaction)?.downTo();
+    // Not the caller's own context, which in `outsideTransaction()` is another transaction's.
+    const frames = nearestScope((scope) =>
+      scope instanceof TransactionContext && scope.transaction === transaction
+        ? scope.frame
+        : undefined,
+    )?.downTo();
     if (!frames) return !isInScope && handler !== 'returned' && transaction.statements.writes > 0;
     return frames.some(
       ({ kind, state }) => kind === 'attempt' && (hasThrown || state === 'undone'),
@@ -108,8 +110,9 @@ export class RequestUnitOfWork implements UnitOfWork {
     const prepare = (): Promise<void> =>
       transaction.prepare(this.closedIn ?? transaction.stack.root, 'request');
     if (!answeringRun) return prepare();
-    return within(RUN_GRACE_MS, answeringRun.closed()).then((end) => {
-      if (end !== LATE) return prepare();
+    // It may be waiting for its answer to leave.
+    return transaction.stack.closesInTime(answeringRun).then((hasClosed) => {
+      if (hasClosed) return prepare();
       const reason = 'The answer was sent inside a run() that did not end. Send it after run().';
       throw transaction.state.refuse(misuse(reason));
     });
@@ -145,7 +148,7 @@ export class RequestUnitOfWork implements UnitOfWork {
     return error === undefined ? statements.endsInFault : this.threwOnFault;
   }
 
-  onEnd(callback: (committed: boolean) => void): void {
+  onEnd(callback: EndListener): void {
     this.context.onCallersEnd(callback);
   }
 
@@ -156,10 +159,12 @@ export class RequestUnitOfWork implements UnitOfWork {
   /** The last commit. After a failure it keeps only what interceptors have written since. */
   async finish(statements: Statement[], isSmall: boolean): Promise<void> {
     const { transaction } = this;
+    const { stack } = transaction;
     try {
       if (this.undone) await this.prepareInterceptorsWrites(statements.length > 0);
       const isRefused = !this.undone && transaction.state.isRollbackOnly;
-      if (transaction.stack.isOver || isRefused) throw rolledBack();
+      if (stack.isOver || isRefused) throw rolledBack();
+      for (const frame of stack.above(stack.root)) frame.passListenersTo(frame.parent!);
       await transaction.commit(statements, isSmall);
     } catch (error) {
       await transaction.end('rolled back');

@@ -1,8 +1,9 @@
 import { Activity, type Deferred, deferred, LATE, within } from '../../core/async.js';
+import type { EndListener } from '../../core/unit-of-work.js';
 import { Frame, type FrameKind } from './frame.js';
 
-/** How long a hand-made transaction may stay open after its request, for an unawaited commit. */
-const MANUAL_COMMIT_GRACE_MS = 1_000;
+/** How long a commit waits for a frame that may never close, such as a hand-made transaction's. */
+const GRACE_MS = 1_000;
 
 /** How long a plain read waits for an inner transaction, which may in turn be waiting for it. */
 const READ_TIMEOUT_MS = 250;
@@ -67,7 +68,7 @@ export class FrameStack {
   }
 
   /** Tells the fate of what `frame` writes, once that is known. */
-  onEnd(frame: Frame, listener: (committed: boolean) => void): void {
+  onEnd(frame: Frame, listener: EndListener): void {
     const home = this.homeOf(frame);
     if (typeof home === 'string') listener(home === 'committed');
     else home.onEnd(listener);
@@ -149,10 +150,14 @@ export class FrameStack {
     for (let frame; (frame = this.unsettled(caller));) {
       if (frame.isExclusive) await frame.closed();
       else if (!this.attempts.isIdle && caller.kind !== 'step') return;
-      else if ((await within(MANUAL_COMMIT_GRACE_MS, frame.closed())) === LATE) {
+      else if (!(await this.closesInTime(frame))) {
         throw new Error('A hand-made transaction was never committed or rolled back.');
       }
     }
+  }
+
+  async closesInTime(frame: Frame): Promise<boolean> {
+    return (await within(GRACE_MS, frame.closed())) !== LATE;
   }
 
   /** What starts from now on is no part of the last commit, or of this step's, and waits for it. */

@@ -1,4 +1,5 @@
 import { type Deferred, deferred } from '../../core/async.js';
+import type { EndListener } from '../../core/unit-of-work.js';
 
 export type FrameKind =
   /** The request's transaction itself. */
@@ -31,7 +32,7 @@ export class Frame {
   /** Work that belongs here, and waits for an inner frame to close. */
   waiting?: Set<() => void>;
   private writer?: object;
-  private listeners?: ((committed: boolean) => void)[];
+  private listeners?: EndListener[];
   private closing?: Deferred<void>;
 
   constructor(
@@ -86,7 +87,7 @@ export class Frame {
     if (writer) this.writer = this.hasWriterOtherThan(writer) ? SEVERAL : writer;
   }
 
-  onEnd(listener: (committed: boolean) => void): void {
+  onEnd(listener: EndListener): void {
     (this.listeners ??= []).push(listener);
   }
 
@@ -98,9 +99,14 @@ export class Frame {
   release(): void {
     const parent = this.parent!;
     parent.noteWrite(this.firstWrite, this.writer);
-    for (const listener of this.listeners ?? []) parent.onEnd(listener);
-    this.listeners = undefined;
+    this.passListenersTo(parent);
     this.close('released');
+  }
+
+  /** Also for a commit that is on its way, which keeps the writes even if this frame is then undone. */
+  passListenersTo(heir: Frame): void {
+    for (const listener of this.listeners ?? []) heir.onEnd(listener);
+    this.listeners = undefined;
   }
 
   /** What it has written is in the database. Those who listen may be told later. */
@@ -115,6 +121,7 @@ export class Frame {
   }
 
   announce(committed: boolean): void {
-    for (const listener of this.listeners?.splice(0) ?? []) listener(committed);
+    for (const listener of this.listeners?.splice(0) ?? [])
+      listener(committed, this.kind === 'step');
   }
 }

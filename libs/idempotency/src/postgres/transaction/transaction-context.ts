@@ -1,5 +1,6 @@
 import { Execution } from '../../core/execution.js';
 import { DETACHED, nearestScope } from '../../core/scope.js';
+import type { EndListener } from '../../core/unit-of-work.js';
 import type { StoreContext } from '../store-context.js';
 import type { Frame, FrameKind } from './frame.js';
 import type { RequestTransaction } from './request-transaction.js';
@@ -47,12 +48,12 @@ export class TransactionContext {
   }
 
   /** Tells the fate of what its code writes, once that is known. */
-  onEnd(listener: (committed: boolean) => void): void {
+  onEnd(listener: EndListener): void {
     this.transaction.stack.onEnd(this.frame, listener);
   }
 
   /** The same for the calling code. Code that writes elsewhere gets the fate of this context. */
-  onCallersEnd(listener: (committed: boolean) => void): void {
+  onCallersEnd(listener: EndListener): void {
     const current = TransactionContext.current(this.transaction.store);
     const isOwn =
       current?.transaction === this.transaction || current?.transaction.terms.purpose === 'late';
