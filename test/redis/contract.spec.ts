@@ -22,3 +22,16 @@ describe.each([
   const store = () => new RedisStore(redis.connect(options));
   for (const { name, run } of storeContract({ store, rollsBack: false })) test(name, run);
 });
+
+test.each([0, 40_000, 990_000])('a lease may end %d ms after a round million', async (rest) => {
+  const client = redis.connect();
+  const now = Number((await client.time())[0]) * 1000;
+  const leaseMs = 2e6 - (now % 1e6) + rest;
+  const id = { clientId: 'a', key: `lease-${rest}` };
+  const terms = { id, ttlMs: 1_000, timeoutMs: 1_000, patienceMs: 1_000 };
+  const { claim } = await new RedisStore(client, { leaseMs }).claim(terms);
+  const leaseEnd = Number((await client.get(`idempotency:a:${id.key}`)).split(' ')[2]);
+  await claim.release();
+  expect(leaseEnd - leaseMs - now).toBeGreaterThanOrEqual(0);
+  expect(leaseEnd - leaseMs - now).toBeLessThan(30_000);
+});

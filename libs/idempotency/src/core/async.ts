@@ -33,9 +33,9 @@ export function within<T>(ms: number, promise: Promise<T>): Promise<T | typeof L
 let batch: Promise<void> | undefined;
 
 /**
- * Resolves for all its callers together, after two turns of the event loop. They then run the same
- * code side by side while it is in the CPU's caches, and share their writes to the store. An idle
- * loop turns at once, and a third turn would leave the store waiting.
+ * Resolves for all its callers together, after two turns of the event loop, which are short if it
+ * is idle. They then run the same code while it is in the CPU's caches, and share their writes to
+ * the store. One turn gathers too few, and three hold so many that the database runs out of work.
  */
 export function nextBatch(): Promise<void> {
   return (batch ??= nextTurn()

@@ -41,7 +41,7 @@ export class Execution {
   phase: 'claiming' | 'running' | 'committing' | 'committed' | 'failed' = 'claiming';
   id?: RecordId;
   unitOfWork?: UnitOfWork;
-  /** Not the whole claim, since Nest 10 and 11 keep a finished execution alive. */
+  /** All that it needs of the claim. Nest 10 and 11 keep whatever a finished execution holds. */
   takeLock?: Claim['lock'];
   steps?: StepRunner;
   waitedMs = 0;

@@ -15,6 +15,7 @@ import { successWasUndone } from '../core/unit-of-work.js';
 import { asAttempt, resultOf } from '../transport/handler-watch.js';
 import { hasUnreadBody } from './request/request-fingerprint.js';
 import { identifyRequest, NO_KEY } from './request/request-identity.js';
+import { rawRequest } from './request/request.js';
 import { howItEnded } from './response/ending.js';
 import type { FastifyReply } from './response/fastify-buffer.js';
 import { Responder } from './response/responder.js';
@@ -49,6 +50,9 @@ export class ProtectedRequest implements Job, BufferListener {
     this.storeIf = route.options.storeIf;
     const response = context.getArgByIndex<ServerResponse | FastifyReply>(1);
     if (('raw' in response ? response.raw : response).headersSent) this.refuseAsAnswered();
+    // Node remembers the address once it is read. After a hang-up it would be gone, and with it the
+    // app's trust in the host that a proxy has forwarded.
+    void rawRequest(context.getArgByIndex(0)).socket?.remoteAddress;
     this.responder = new Responder(engine, route, context, this);
   }
 

@@ -39,12 +39,12 @@ const holderOf = (value: string): string => `
 
 /** In two parts, because `%d` has only 32 bits on some servers and `%f` is slow. */
 const digits = (ms: string): string =>
-  `string.format('%d%03d', math.floor((${ms}) / 1000), (${ms}) % 1000)`;
+  `string.format('%d%06d', math.floor((${ms}) / 1e6), (${ms}) % 1e6)`;
 
 const CLAIM = `'claim ' .. ARGV[1] .. ' ' .. ${digits('now + ARGV[2]')}`;
 
-// A full Redis refuses a script only until its first write, and never refuses PEXPIRE. So work that
-// has been let in can keep its lease and store its answer, while new claims are turned away.
+// A full Redis refuses SET only as a script's first write, so a PEXPIRE before it lets it through.
+// Work that has been let in thus keeps its lease and stores its answer, while new claims are refused.
 const overwrite = (value: string, ttlMs: string): string => `
   local value = ${value}
   if redis.pcall('SET', KEYS[1], value, 'PX', ${ttlMs}).err then

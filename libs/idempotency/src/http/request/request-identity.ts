@@ -57,14 +57,14 @@ export function scopeOf(
   context: ExecutionContext,
 ): string | Promise<string> {
   if (consumer !== undefined) return consumerScope(consumer);
-  if (typeof clientId === 'function') return ask(clientId, context);
+  if (typeof clientId === 'function') return ask(clientId, context).then(clientScope);
   return clientScope(clientId ?? userId(context.switchToHttp().getRequest()));
 }
 
 /** A TypeError is what `user.id` throws on a route that lacks its guard. Other errors are the app's. */
-async function ask(clientId: FromContext<unknown>, context: ExecutionContext): Promise<string> {
+async function ask(clientId: FromContext<unknown>, context: ExecutionContext): Promise<unknown> {
   try {
-    return clientScope(await clientId(context));
+    return await clientId(context);
   } catch (error) {
     if (!isNativeError(error) || error.name !== 'TypeError') throw error;
     const reason =

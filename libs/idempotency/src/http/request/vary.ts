@@ -45,10 +45,9 @@ export class Vary {
    */
   compare(plain: Buffer, request: Partial<HttpRequest>, extra?: object): Comparison {
     const { covers } = this;
-    const sources = { headers: request.headers, user: request.user };
     let added = extra;
     for (const { label, source, name } of this.parts) {
-      const value = sources[source]?.[name];
+      const value = request[source]?.[name];
       if (isAbsent(value)) continue;
       // As in a client's id, 7 and '7' are one tenant.
       added = { ...added, [label]: /^(number|bigint)$/.test(typeof value) ? String(value) : value };

@@ -146,6 +146,7 @@ export class RequestSteps implements StepLog {
     if (frame.state === 'open') await transaction.prepare(frame, 'step');
     if (frame.state !== 'open') throw rolledBack('The step');
     const statement = this.table!.finish(this.id, operation, position, result);
+    // This frame only holds the listeners, out of reach of a handler that fails meanwhile.
     const committing = new Frame('step');
     frame.passListenersTo(committing);
     try {

@@ -164,6 +164,7 @@ export class RequestUnitOfWork implements UnitOfWork {
       if (this.undone) await this.prepareInterceptorsWrites(statements.length > 0);
       const isRefused = !this.undone && transaction.state.isRollbackOnly;
       if (stack.isOver || isRefused) throw rolledBack();
+      // From the innermost outward, so that all reach the root.
       for (const frame of stack.above(stack.root)) frame.passListenersTo(frame.parent!);
       await transaction.commit(statements, isSmall);
     } catch (error) {
