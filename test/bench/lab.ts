@@ -17,7 +17,7 @@ export const POSTGRES_SETTINGS = {
   // So that no checkpoint falls into one contender's turn.
   max_wal_size: '8GB',
   checkpoint_timeout: '1h',
-  max_connections: 300,
+  max_connections: 600,
 };
 export const REDIS_SETTINGS = { appendonly: 'yes', appendfsync: 'everysec' };
 
@@ -42,12 +42,13 @@ export class Lab {
     this.generator = this.own(startGenerator());
   }
 
-  /** The contender's process that scenarios share. */
-  async sharedApp(contender) {
-    if (!this.warmApps.has(contender)) {
-      this.warmApps.set(contender, await this.warmUp(this.own(await this.startApp(contender))));
-    }
-    return this.warmApps.get(contender);
+  /** The contender's processes that scenarios share. */
+  async sharedApps(contender) {
+    const apps = this.warmApps.get(contender) ?? [];
+    this.warmApps.set(contender, apps);
+    while (apps.length < this.plan.processes)
+      apps.push(await this.warmUp(this.own(await this.startApp(contender))));
+    return apps;
   }
 
   /** Runs `work` on a new process and an empty database. `reach` may put a proxy before a server. */

@@ -1,9 +1,11 @@
 import { parseArgs } from 'node:util';
 
 const FULL = {
-  rounds: 10,
-  maxRounds: 30,
-  turnMs: 750,
+  // Two processes of one program differ in speed by up to a tenth, for as long as they live.
+  processes: 3,
+  rounds: 18,
+  maxRounds: 60,
+  turnMs: 500,
   // The JIT needs about this many requests. A slow contender stops at the time.
   warmUpRequests: 20_000,
   warmUpMs: 10_000,
@@ -14,6 +16,7 @@ const FULL = {
   sizedKeys: 5_000,
 };
 const QUICK = {
+  processes: 1,
   rounds: 1,
   maxRounds: 1,
   turnMs: 50,

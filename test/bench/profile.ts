@@ -10,8 +10,9 @@ let profilesWritten = 0;
 export async function profile(lab, entrants) {
   const summaries = [];
   await mkdir(FOLDER, { recursive: true });
-  for (const { name, app, job } of entrants) {
-    const longJob = { ...job, durationMs: 6 * lab.plan.turnMs };
+  for (const { name, runs } of entrants) {
+    const [{ app, job }] = runs;
+    const longJob = { ...job, durationMs: 9 * lab.plan.turnMs };
     const { sent, cpuProfile } = await app.load(longJob, async (run) => {
       await app.ask('profile/start');
       return { ...(await run()), cpuProfile: await app.ask('profile/stop') };

@@ -7,20 +7,22 @@ import { loadWithUsage } from './usage.js';
 export async function entrantsOf(lab, contenders, jobFor) {
   const entrants = [];
   for (const contender of contenders) {
-    const app = await lab.sharedApp(contender);
-    entrants.push({ name: contender.name, app, job: await jobFor(app) });
+    const runs = [];
+    for (const app of await lab.sharedApps(contender)) runs.push({ app, job: await jobFor(app) });
+    entrants.push({ name: contender.name, runs });
   }
   return entrants;
 }
 
 /**
- * Gives each entrant, `{ name, app, job }`, one turn in every round. The order rotates, so that a
- * drift in the machine's speed falls on all alike. Resolves to each entrant's turns.
+ * Gives each entrant, `{ name, runs: [{ app, job }] }`, one turn in every round, with the next of its
+ * runs. The order rotates, so that a drift in the machine's speed falls on all alike. Resolves to
+ * each entrant's turns.
  */
 async function race(lab, entrants, bases, turnMs) {
-  const { rounds, maxRounds, warmUpMs, warmUpRequests } = lab.plan;
+  const { processes, rounds, maxRounds, warmUpMs, warmUpRequests } = lab.plan;
   // The process is warm, but this job may take another path through it.
-  for (const { app, job } of entrants) {
+  for (const { app, job } of entrants.flatMap(({ runs }) => runs)) {
     // At a few hundred requests a second, a slow route's code would not be compiled in time.
     const hurried = job.waitMs ? { ...job, waitMs: 1 } : job;
     await app.load({ ...hurried, durationMs: warmUpMs / 4, requests: warmUpRequests / 2 });
@@ -30,10 +32,11 @@ async function race(lab, entrants, bases, turnMs) {
   const isSteady = () =>
     bases.every((base) => turns.every((own) => repeats(ratios(own, turns[base]))));
   for (let round = 0; round < maxRounds; round++) {
-    if (round >= rounds && round % 2 === 0 && isSteady()) break;
+    if (round >= rounds && round % (2 * processes) === 0 && isSteady()) break;
     for (let place = 0; place < entrants.length; place++) {
       const index = (round + place) % entrants.length;
-      const { app, job } = entrants[index];
+      const { runs } = entrants[index];
+      const { app, job } = runs[round % runs.length];
       turns[index].push(await loadWithUsage(app, { ...job, durationMs: turnMs }));
     }
   }
@@ -50,7 +53,7 @@ export async function compare(lab, entrants, { alsoToLast = false, longerTurns =
   const turns = await race(lab, entrants, bases, turnMs);
   const milliseconds = (value) => value.toFixed(value < 10 ? 2 : 0);
 
-  const rows = entrants.map(({ name, job }, index) => {
+  const rows = entrants.map(({ name, runs: [{ job }] }, index) => {
     const own = turns[index];
     const each = (count) => sum(own.map((turn) => turn[count])) / sum(own.map((turn) => turn.sent));
     const ratioTo = (base) => [

@@ -14,7 +14,7 @@ const listed = (settings) =>
     .join(', ');
 
 /** The hardware, the software and the method, as a Markdown list. */
-export async function describeSetting({ postgres, redis }) {
+export async function describeSetting({ postgres, redis, plan }) {
   const [{ server_version }] = await queryOnce(postgres.url, 'SHOW server_version');
   const redisVersion = /redis_version:(\S+)/.exec(await redis.info('server'))[1];
   return [
@@ -26,6 +26,7 @@ export async function describeSetting({ postgres, redis }) {
     `Postgres ${server_version}: ${listed(POSTGRES_SETTINGS)}`,
     `Redis ${redisVersion}: ${listed(REDIS_SETTINGS)}`,
     `Unless a section says otherwise, one \`repository.save()\` a request, on ${CONNECTIONS} connections`,
+    `A contender has ${plan.processes} processes, which take its rounds in turn. A data layer or a large table has one`,
     "The contenders take turns in every round. A ratio is the rounds' median (that of their first half, and of their second)",
     'Rounds are added until the halves agree within 0.05, or within 5% above 1',
   ]

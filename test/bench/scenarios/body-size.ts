@@ -19,7 +19,7 @@ export async function bodySize(lab) {
     parts.push(`${title}:`, await compare(lab, entrants));
   }
   // Its dirty pages must not weigh on later scenarios.
-  await (await lab.sharedApp(POSTGRES)).sql('TRUNCATE idempotency_keys');
+  for (const app of await lab.sharedApps(POSTGRES)) await app.sql('TRUNCATE idempotency_keys');
   return {
     title: 'Large bodies and answers',
     about: `Each is a list of line items with random ids, on ${BODY.connections} connections.`,

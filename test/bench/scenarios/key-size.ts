@@ -13,7 +13,7 @@ export async function keySize(lab) {
     );
   });
 
-  const app = await lab.sharedApp(REDIS);
+  const [app] = await lab.sharedApps(REDIS);
   const usedMemory = async () =>
     Number(/used_memory:(\d+)/.exec(await lab.redis.info('memory'))[1]);
   await lab.redis.flushall('SYNC');

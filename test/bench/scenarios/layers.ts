@@ -9,7 +9,7 @@ async function measure(lab, layer, apps) {
   for (const { title, jobFor } of [FIRST_CALL, REPLAY]) {
     const entrants = [];
     for (const app of apps)
-      entrants.push({ name: app.contender.name, app, job: await jobFor(app) });
+      entrants.push({ name: app.contender.name, runs: [{ app, job: await jobFor(app) }] });
     parts.push(`${layer}, ${title.toLowerCase()}:`, await compare(lab, entrants));
   }
   return parts;

@@ -16,10 +16,10 @@ async function compareTables(lab, empty, full) {
   const text = await compare(
     lab,
     [
-      { name: 'starting with none', app: empty, job: {} },
-      { name, app: full, job: {} },
+      { name: 'starting with none', runs: [{ app: empty, job: {} }] },
+      { name, runs: [{ app: full, job: {} }] },
     ],
-    { longerTurns: 2 },
+    { longerTurns: 3 },
   );
   // Its dirty pages and its share of the cache must not weigh on later scenarios.
   await full.sql('TRUNCATE idempotency_keys');

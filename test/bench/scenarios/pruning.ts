@@ -10,7 +10,7 @@ async function turnsWhile(lab, app, goOn) {
   const turns = [];
   do {
     // Longer turns, because the load pauses between them and pruning does not.
-    const turn = await app.load({ durationMs: 6 * lab.plan.turnMs });
+    const turn = await app.load({ durationMs: 9 * lab.plan.turnMs });
     turns.push({ ...turn, ...(await app.ask('memory')) });
   } while (goOn(turns.length));
   return turns;

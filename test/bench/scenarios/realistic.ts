@@ -21,7 +21,7 @@ export async function readHeavy(lab) {
   for (const [title, path] of Object.entries(WRITERS)) {
     const job = { path: '/reads', beside: { path, connections: 2 } };
     const entrants = await entrantsOf(lab, [UNPROTECTED, POSTGRES], () => job);
-    parts.push(`${title}:`, await compare(lab, entrants, { longerTurns: 1.6 }));
+    parts.push(`${title}:`, await compare(lab, entrants, { longerTurns: 2.4 }));
   }
   return {
     title: 'Reads beside slow commits',

@@ -8,7 +8,7 @@ const scenario = (title, handler, job) => async (lab) => {
   return {
     title,
     about: `${handler} ${connections} connections share the pool of 10.`,
-    text: await compare(lab, entrants, { longerTurns: 1.6 }),
+    text: await compare(lab, entrants, { longerTurns: 2.4 }),
   };
 };
 

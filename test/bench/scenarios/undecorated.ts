@@ -6,12 +6,14 @@ const MIXES = {
   'with 1 request in 50 decorated': { decoratedEvery: 50 },
 };
 
+const runsOf = (apps, job) => apps.map((app) => ({ app, job }));
+
 export async function undecorated(lab) {
-  const without = await lab.sharedApp(UNPROTECTED);
-  const beside = await lab.sharedApp(POSTGRES);
+  const without = await lab.sharedApps(UNPROTECTED);
+  const beside = await lab.sharedApps(POSTGRES);
   const text = await compare(lab, [
-    { name: 'without the module', app: without, job: { decoratedEvery: Infinity } },
-    ...Object.entries(MIXES).map(([name, job]) => ({ name, app: beside, job })),
+    { name: 'without the module', runs: runsOf(without, { decoratedEvery: Infinity }) },
+    ...Object.entries(MIXES).map(([name, job]) => ({ name, runs: runsOf(beside, job) })),
   ]);
   return {
     title: 'An undecorated route',
