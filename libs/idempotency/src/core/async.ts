@@ -35,7 +35,7 @@ let batch: Promise<void> | undefined;
 /**
  * Resolves for all its callers together, after two turns of the event loop, which are short if it
  * is idle. They then run the same code while it is in the CPU's caches, and share their writes to
- * the store. One turn gathers too few, and three hold so many that the database runs out of work.
+ * the store. One turn gathers too few, and a third gains nothing.
  */
 export function nextBatch(): Promise<void> {
   return (batch ??= nextTurn()
