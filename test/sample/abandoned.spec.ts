@@ -22,7 +22,9 @@ beforeAll(async () => {
   await shop.crashDuring(refund(refunded, 'refund', 1500), 'before the call commits');
   await shop.crashDuring(refund(freed, 'expired-refund', 1500), 'before the call is made');
   await shop.crashDuring(payment('expired-order'), 'after the save commits');
-  await shop.sql(`UPDATE idempotency_steps SET expires_at = now() WHERE key LIKE 'expired-%'`);
+  // The start moves too, since a settled answer is kept for as long as its operation was.
+  await shop.sql(`UPDATE idempotency_steps SET expires_at = now(), started_at = started_at - interval '1 day'
+    WHERE key LIKE 'expired-%'`);
   expect(await shop.unfinished()).toHaveLength(106);
 
   resumer = await SampleProcess.start({ ...shop.env, RESUME_AFTER_MS: '200' });
