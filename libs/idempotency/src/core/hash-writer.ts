@@ -12,8 +12,8 @@ const MAY_NEED_ESCAPE = /[^ !#-[\]-\ud7ff]/;
 let spare: Buffer | undefined;
 
 /**
- * The SHA-256 of JSON text that is written bit by bit. Joining the bits as strings would leave six
- * times the text's size in garbage.
+ * The SHA-256 of JSON text that is written bit by bit. Joining the bits as strings would leave
+ * several times the text's size in garbage.
  */
 export class HashWriter {
   private readonly piece = spare ?? Buffer.alloc(PIECE_BYTES);

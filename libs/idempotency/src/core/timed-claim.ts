@@ -103,7 +103,7 @@ export class TimedClaim {
     const leave = (): void => void (this.isCounted && inFlight.leave(this.request.id?.clientId));
     if (this.claim.lingering) void this.claim.lingering.then(leave);
     else leave();
-    // A turn of the event loop later, the answer has left and the callbacks have started.
+    // A turn later the callbacks have started, and the answer has left or counts as activity itself.
     setImmediate(() => activity.end());
   }
 }
