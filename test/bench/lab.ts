@@ -21,6 +21,12 @@ export const POSTGRES_SETTINGS = {
 };
 export const REDIS_SETTINGS = { appendonly: 'yes', appendfsync: 'everysec' };
 
+/**
+ * V8 shrinks the heap of a contender that waits for its turn: the young generation within seconds,
+ * and the rest after a minute. These keep both as they are under steady load.
+ */
+const STAYS_BUSY = ['--min-semi-space-size=64', '--no-memory-reducer'];
+
 /** The private servers, the load generator and the contenders' processes. */
 export class Lab {
   postgres;
@@ -80,8 +86,7 @@ export class Lab {
     const { install = 'checkout', layer } = contender;
     const { folder, env } = await (this.installs[install] ??= this.install(install));
     const main = join(folder, layer ? 'on-layer.js' : 'main.js');
-    // V8 would shrink the heap of a contender that has waited for a minute, and so slow its next turns.
-    const process = await startAppProcess(['--expose-gc', '--no-memory-reducer', main], {
+    const process = await startAppProcess(['--expose-gc', ...STAYS_BUSY, main], {
       ...env,
       NODE_ENV: 'production',
       LAYER: layer,
