@@ -30,6 +30,8 @@ const MOMENTS = {
 /** Calls a function in no request's async context, as an old library's callback is. */
 const withoutContext = AsyncResource.bind((call) => call());
 
+const later = (call) => sleep(10).then(() => withoutContext(call));
+
 async function payAndAnswer(tools, delay) {
   const { id } = await tools.charges.save({});
   void DELAYS[delay](tools);
@@ -122,7 +124,7 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
 
   test.each([
     ['outsideTransaction()', (send, { idempotency }) => idempotency.outsideTransaction(send)],
-    ['a callback without its context', (send) => void sleep(10).then(() => withoutContext(send))],
+    ['a bound callback', (send) => void later(AsyncResource.bind(send))],
   ])('in its second try, from %s, is not taken for the first', async (_, call) => {
     const own = await retrying();
     own.script.handler = async (tools) => {
@@ -132,6 +134,22 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
     };
     await expectOneCharge(own);
   });
+
+  test.each([1, 2])(
+    'from a callback of try %i without its context is refused once the second has returned',
+    async (sender) => {
+      const own = await retrying();
+      let send;
+      own.script.handler = async ({ charges, response, run }) => {
+        const { id } = await charges.save({});
+        if (run === sender) send = () => void response.status(201).send({ id });
+        if (run === 1) throw new Error('undone');
+        void later(send);
+      };
+      await expectRefusal(own);
+      expect(logs.join()).toContain('AsyncResource.bind()');
+    },
+  );
 
   describe.each([
     ['transaction()', ({ dataSource }, work) => dataSource.transaction(work)],
@@ -208,6 +226,18 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
         own.giveUp();
         await second.reached;
         await call(() => void response.status(201).send('paid'), tools);
+      };
+      await expectRefusal(own).finally(second.open);
+    });
+
+    test('is refused if that try wrote only after it was given up', async () => {
+      const [own, second] = [await retrying(), gate()];
+      own.script.handler = async (tools) => {
+        if (tools.run === 2) return second.pass();
+        own.giveUp();
+        await second.reached;
+        await tools.charges.save({});
+        await call(() => void tools.response.status(201).send('paid'), tools);
       };
       await expectRefusal(own).finally(second.open);
     });

@@ -1,6 +1,6 @@
 import { HttpException } from '@nestjs/common';
 import type { Stored } from './codec/stored.js';
-import type { HandlerState, UnitOfWork } from './unit-of-work.js';
+import type { UnitOfWork } from './unit-of-work.js';
 import type { Engine } from './engine.js';
 import { IdempotencyException, isRetryable, misuse, unavailable } from './exception.js';
 import { derivedKey } from './identity.js';
@@ -8,6 +8,8 @@ import type { Limits } from './limits.js';
 import type { Origin } from './outcome.js';
 import { DETACHED, enterScope, nearestScope } from './scope.js';
 import type { Answer, Claim, RecordId } from './store.js';
+
+type HandlerState = 'pending' | 'running' | 'returned' | 'threw';
 
 /** The part of `Steps` that running code reaches through its execution. */
 export interface StepRunner {

@@ -12,8 +12,6 @@ export type IsolationLevel = (typeof ISOLATION_LEVELS)[number];
 /** A setting of the database, such as a tenant's `search_path`. */
 export type Setting = [name: string, value: string];
 
-export type HandlerState = 'pending' | 'running' | 'returned' | 'threw';
-
 /** `isByStep` is true where a step has committed the writes, whatever becomes of its request. */
 export type EndListener = (committed: boolean, isByStep?: boolean) => void;
 
@@ -35,8 +33,8 @@ export interface UnitOfWork {
   readonly isNested: boolean;
   /** False after a lost connection or a safety net's refusal, when no failure may be stored. */
   readonly isFailureFinal: boolean;
-  /** True if the calling code belongs to a try whose writes are undone, or if that cannot be ruled out. */
-  mayCallerHaveFailed?(handler: HandlerState, isInScope: boolean): boolean;
+  /** True if the calling code belongs to a try that has failed, or if that cannot be ruled out. */
+  mayCallerHaveFailed?(hasThrown: boolean, isInScope: boolean): boolean;
   /** What the work has set for all its transactions. */
   settings(): readonly Setting[];
   /** Runs the handler once. If it throws before `close`, its writes are undone. */

@@ -195,7 +195,7 @@ export class ProtectedRequest implements Job, BufferListener {
     // Nest and the filters answer from outside the scope, but so may an `@Res()` handler's callback.
     const mayBeCallback = this.route.answersItself && this.responder.chain !== 'threw';
     if (!endedInScope && !mayBeCallback) return false;
-    return !!unitOfWork?.mayCallerHaveFailed?.(handler, endedInScope);
+    return !!unitOfWork?.mayCallerHaveFailed?.(handler === 'threw', endedInScope);
   }
 
   private fail(error: unknown): void {

@@ -4,7 +4,6 @@ import { logger } from '../../core/log.js';
 import { enterScope, nearestScope } from '../../core/scope.js';
 import {
   type EndListener,
-  type HandlerState,
   type Setting,
   successWasUndone,
   type UnitOfWork,
@@ -28,7 +27,7 @@ export class RequestUnitOfWork implements UnitOfWork {
   private threwOnFault = false;
   /** After `undo`: `in part` if writes from before the failure are still there, under later ones. */
   private undone?: 'wholly' | 'in part';
-  private hasUndoneWrites = false;
+  private hasUndoneAttempt = false;
   /** Set once the answer is complete. The commit waits for the frames above it. */
   private closedIn?: Frame;
   /** The run() inside which the answer was sent. It writes its record as it ends. */
@@ -42,18 +41,16 @@ export class RequestUnitOfWork implements UnitOfWork {
     return this.transaction.state.isFailureFinal;
   }
 
-  mayCallerHaveFailed(handler: HandlerState, isInScope: boolean): boolean {
-    const { transaction } = this;
+  mayCallerHaveFailed(hasThrown: boolean, isInScope: boolean): boolean {
     // The error of a try that has thrown may not have reached `attempt` yet.
-    const hasThrown = handler === 'threw';
-    if (!hasThrown && !this.hasUndoneWrites) return false;
+    if (!hasThrown && !this.hasUndoneAttempt) return false;
     // Not the caller's own context, which in `outsideTransaction()` is another transaction's.
     const frames = nearestScope((scope) =>
-      scope instanceof TransactionContext && scope.transaction === transaction
+      scope instanceof TransactionContext && scope.transaction === this.transaction
         ? scope.frame
         : undefined,
     )?.downTo();
-    if (!frames) return !isInScope && handler !== 'returned' && transaction.statements.writes > 0;
+    if (!frames) return !isInScope;
     return frames.some(
       ({ kind, state }) => kind === 'attempt' && (hasThrown || state === 'undone'),
     );
@@ -193,7 +190,7 @@ export class RequestUnitOfWork implements UnitOfWork {
   }
 
   private undoAttempt(frame: Frame): void {
-    this.hasUndoneWrites ||= this.transaction.statements.writes > 0;
+    this.hasUndoneAttempt = true;
     void this.transaction.undo(frame);
   }
 
