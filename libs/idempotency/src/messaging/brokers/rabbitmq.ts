@@ -26,6 +26,7 @@ export interface RmqServer extends QueueOwner {
 const DELIVERY_COUNT = 'x-delivery-count';
 /** Half the default `consumer_timeout`, after which RabbitMQ closes the channel for good. */
 const MAX_HOLD_MS = 15 * 60_000;
+const HELD_TOO_LONG = new Error('The message was held too long.');
 /** Bounds the memory for messages that were given back and then ended on another instance. */
 const MAX_REMEMBERED = 10_000;
 
@@ -101,7 +102,7 @@ export class RabbitMq implements Broker<RmqContext> {
     }
     const { subscription } = this;
     subscription.aborts.add(abort);
-    const deadline = setTimeout(abort, MAX_HOLD_MS, new Error('The message was held too long.'));
+    const deadline = setTimeout(abort, MAX_HOLD_MS, HELD_TOO_LONG);
     if (needsCopy) this.needingCopy.begin();
 
     // Without a count on the message, its next consumer could not tell how often it has failed.
