@@ -2,8 +2,8 @@ import { AsyncResource } from 'node:async_hooks';
 import { once } from 'node:events';
 import { Readable } from 'node:stream';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { UseInterceptors } from '@nestjs/common';
-import { catchError, retry, Subject, takeUntil, throwIfEmpty } from 'rxjs';
+import { HttpException, UseFilters, UseInterceptors } from '@nestjs/common';
+import { catchError, from, map, mergeWith, retry, Subject, takeUntil, throwIfEmpty } from 'rxjs';
 import { logs, PLATFORMS } from '../support/app.js';
 import { newKey } from '../support/http-client.js';
 import { closeApps, oneApp, useApp } from '../support/suite.js';
@@ -200,6 +200,45 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
     const own = await oneApp({ platform, decorators: [UseInterceptors({ intercept })] });
     own.script.handler = ({ charges }) => charges.save({}).then(() => Promise.reject(new Error()));
     expect([(await own.post('/res')).text, await own.charges()]).toEqual(['queued', 0]);
+  });
+
+  test.each(['still runs', 'has returned'])(
+    'while a slow filter handles the error of an interceptor is refused, if it %s',
+    async (state) => {
+      const [failure, filtered] = [gate(), gate()];
+      const fail = map(() => {
+        throw new HttpException('late', 400);
+      });
+      const intercept = (_, next) => next.handle().pipe(mergeWith(from(failure.pass()).pipe(fail)));
+      const filter = {
+        async catch(error, host) {
+          await filtered.pass();
+          host.getArgByIndex(1).status(error.getStatus()).send('failed');
+        },
+      };
+      const decorators = [UseInterceptors({ intercept }), UseFilters(filter)];
+      const own = await oneApp({ platform, decorators });
+      own.script.handler = async ({ charges, response }) => {
+        const { id } = await charges.save({});
+        void sleep(10).then(failure.open);
+        const sent = filtered.reached.then(() => void response.status(201).send({ id }));
+        void sent.then(() => sleep(10)).then(filtered.open);
+        if (state === 'still runs') await sent;
+      };
+      await expectRefusal(own);
+    },
+  );
+
+  test('in its second try sends nothing that the first had written', async () => {
+    const own = await retrying();
+    own.script.handler = async ({ charges, response, run }) => {
+      const raw = response.raw ?? response;
+      raw.write(`${(await charges.save({})).id};`);
+      if (run === 1) throw new Error('undone');
+      raw.end();
+    };
+    const { text } = await own.post('/res');
+    expect(await own.sql(`SELECT id || ';' AS text FROM charges`)).toEqual([{ text }]);
   });
 
   test('keeps a 402 whose inner transaction it then rolls back', async () => {

@@ -65,8 +65,10 @@ export class ProtectedRequest implements Job, BufferListener {
 
   /** Called by the last one, just before the pipes and the handler. */
   last(next: CallHandler): Observable<unknown> {
+    const { handler } = this.execution!;
     // An interceptor is trying again, after an error that came too late to change the answer.
-    if (this.hasAnswered && this.execution!.handler !== 'pending') return of(undefined);
+    if (this.hasAnswered && handler !== 'pending') return of(undefined);
+    if (handler === 'threw' || handler === 'running') this.responder.discardBody();
     if (!this.upload) return asAttempt(this.execution!, next);
     this.upload.isRead.resolve();
     return from(this.upload.mayRun.promise).pipe(
@@ -192,10 +194,10 @@ export class ProtectedRequest implements Job, BufferListener {
   }
 
   private isFromFailedTry({ handler, unitOfWork }: Execution, endedInScope: boolean): boolean {
+    const isWithFilters = this.responder.chain === 'threw';
     // Nest and the filters answer from outside the scope, but so may an `@Res()` handler's callback.
-    const mayBeCallback = this.route.answersItself && this.responder.chain !== 'threw';
-    if (!endedInScope && !mayBeCallback) return false;
-    return !!unitOfWork?.mayCallerHaveFailed?.(handler === 'threw', endedInScope);
+    if (!endedInScope && (isWithFilters || !this.route.answersItself)) return false;
+    return !!unitOfWork?.mayCallerHaveFailed?.(isWithFilters || handler === 'threw', endedInScope);
   }
 
   private fail(error: unknown): void {

@@ -94,6 +94,11 @@ export class Responder {
     else void (this.bypassed ??= deferred()).promise.then(() => this.resolve(undefined));
   }
 
+  /** Drops what a failed try has written, which may name rows that were rolled back. */
+  discardBody(): void {
+    this.buffer.discardBody();
+  }
+
   /** Drops whatever the route has answered, and lets the app's filters answer the error. */
   fail(error: unknown): void {
     const { buffer, chain } = this;
