@@ -67,11 +67,11 @@ export class Lab {
     }
   }
 
-  async warmUp(app) {
+  async warmUp(app, job = app.contender.warmUpJob) {
     const { warmUpMs: durationMs, warmUpRequests: requests } = this.plan;
     // The gauges' requests have another shape, and the first would make V8 drop its compiled code.
-    await loadWithUsage(app, { ...app.contender.warmUpJob, durationMs, requests: 100 });
-    await app.load({ ...app.contender.warmUpJob, durationMs, requests });
+    await loadWithUsage(app, { ...job, durationMs, requests: 100 });
+    await app.load({ ...job, durationMs, requests });
     return app;
   }
 
