@@ -229,16 +229,17 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
     },
   );
 
-  test('in its second try sends nothing that the first had written', async () => {
+  test.each(['throws', 'is given up'])('in part is not tried again if it %s', async (how) => {
     const own = await retrying();
     own.script.handler = async ({ charges, response, run }) => {
       const raw = response.raw ?? response;
       raw.write(`${(await charges.save({})).id};`);
-      if (run === 1) throw new Error('undone');
-      raw.end();
+      if (run === 2) return void raw.end();
+      if (how === 'throws') throw new Error('undone');
+      own.giveUp();
     };
-    const { text } = await own.post('/res');
-    expect(await own.sql(`SELECT id || ';' AS text FROM charges`)).toEqual([{ text }]);
+    await expectRefusal(own);
+    expect([own.script.runs, logs.join()]).toEqual([1, expect.stringContaining('had begun')]);
   });
 
   test('keeps a 402 whose inner transaction it then rolls back', async () => {

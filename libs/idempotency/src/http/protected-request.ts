@@ -65,10 +65,14 @@ export class ProtectedRequest implements Job, BufferListener {
 
   /** Called by the last one, just before the pipes and the handler. */
   last(next: CallHandler): Observable<unknown> {
-    const { handler } = this.execution!;
+    const { handler, unitOfWork } = this.execution!;
     // An interceptor is trying again, after an error that came too late to change the answer.
     if (this.hasAnswered && handler !== 'pending') return of(undefined);
-    if (handler === 'threw' || handler === 'running') this.responder.discardBody();
+    // What the failed try has written may name rows that are rolled back.
+    if (unitOfWork && (handler === 'threw' || handler === 'running') && this.responder.hasChunks) {
+      const reason = 'An interceptor tried the handler again after the answer had begun.';
+      return of(this.fail(new IdempotencyException('idempotency_unavailable', reason)));
+    }
     if (!this.upload) return asAttempt(this.execution!, next);
     this.upload.isRead.resolve();
     return from(this.upload.mayRun.promise).pipe(

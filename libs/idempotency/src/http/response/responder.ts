@@ -65,6 +65,10 @@ export class Responder {
     return this.buffer.isCollecting;
   }
 
+  get hasChunks(): boolean {
+    return this.isCollecting && this.buffer.hasChunks;
+  }
+
   get isHolding(): boolean {
     return this.held !== undefined;
   }
@@ -92,11 +96,6 @@ export class Responder {
   resolveAfterSending(): void {
     if (this.hasLeft) this.resolve(undefined);
     else void (this.bypassed ??= deferred()).promise.then(() => this.resolve(undefined));
-  }
-
-  /** Drops what a failed try has written, which may name rows that were rolled back. */
-  discardBody(): void {
-    this.buffer.discardBody();
   }
 
   /** Drops whatever the route has answered, and lets the app's filters answer the error. */

@@ -171,7 +171,7 @@ export abstract class ResponseBuffer {
     return this.head !== undefined;
   }
 
-  protected get hasChunks(): boolean {
+  get hasChunks(): boolean {
     return this.chunks.length > 0;
   }
 
