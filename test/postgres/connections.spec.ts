@@ -18,11 +18,16 @@ const unavailable = {
 describe('the pool', () => {
   test('keeps its last connection for other routes', async () => {
     const [t, held] = [await oneApp({ typeorm: { poolSize: 3 } }), gate()];
-    t.script.handler = ({ charges, body }) => charges.save({}).then(() => body ?? held.pass());
+    let saves = 0;
+    t.script.handler = async ({ charges, body }) => {
+      await charges.save({});
+      saves++;
+      return body ?? held.pass();
+    };
     const keyed = many(6, () => t.post('/run'));
-    await until(async () => t.script.runs === 6 && (await t.openTransactions()) === 2);
+    await until(() => t.script.runs === 6 && saves === 2);
     expect((await t.post('/plain', { body: {} })).status).toBe(201);
-    expect(await t.openTransactions()).toBe(2);
+    expect([saves, await t.openTransactions()]).toEqual([3, 2]);
     held.open();
     await keyed;
   });

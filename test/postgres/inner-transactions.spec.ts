@@ -58,7 +58,7 @@ describe('what works', () => {
     const saveUnawaited = (entities) =>
       run(async ({ charges }) => {
         void charges.save(entities, { chunk: 1 }).catch(swallow);
-        await until(() => charges.countBy({ reference: entities[0].reference }));
+        await until(() => entities[0].id);
       });
     await saveUnawaited([...rows('a'), { reference: 'a0' }]);
     await sleep(300);
@@ -72,8 +72,11 @@ describe('what works', () => {
     const status = await run(async ({ charges, dataSource, response }) => {
       await dataSource.transaction(() => charges.save({ amount: 1 }));
       response.status(202).send('accepted');
-      await dataSource.transaction(() => charges.save({ amount: 2 }).then(held.pass));
+      await dataSource.transaction((manager) =>
+        manager.save(Charge, { amount: 2 }).then(held.pass),
+      );
     }, '/res');
+    await held.reached;
     expect([status, await amounts()]).toEqual([202, [1]]);
     held.open();
     await until(async () => (await t.charges()) === 2);
