@@ -40,10 +40,6 @@ export class Pool {
     this.freePermits = Math.max(1, this.size - 1);
   }
 
-  get isCrowded(): boolean {
-    return !this.waiting.isEmpty;
-  }
-
   /** For a request's transaction. */
   async lease(request: LeaseRequest, lender: Lender): Promise<Connection> {
     const { options } = this.database.pool;

@@ -15,9 +15,6 @@ import { WriteQueue } from './write-queue.js';
 /** How long an unlock that nobody waits for may wait for a batch to ride in. */
 const LINGER_MS = 10;
 
-/** While requests queue for the pool, new keys would only join them, so batches may as well grow. */
-const GATHER_MS = 3;
-
 /** How often a key whose lock was lost is tried again. */
 const REGAIN_MS = 250;
 
@@ -175,7 +172,8 @@ export class LockManager implements LockOwner, Lender {
   private async work(): Promise<void> {
     for (;;) {
       // The requests that this turn of the event loop has yet to read get into the same batch.
-      await (this.pool.isCrowded ? sleep(GATHER_MS) : nextTurn());
+      // A longer wait would make larger batches, but let the pool run out of work meanwhile.
+      await nextTurn();
       // Only an instance that holds no key gives the pooler's server to the next one.
       const isYielding = !!this.connection.token && performance.now() < this.yieldsUntil;
       const hasClaims = !this.claims.isEmpty && this.loans.length === 0 && !isYielding;
