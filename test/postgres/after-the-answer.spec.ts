@@ -1,6 +1,6 @@
 import { AsyncResource } from 'node:async_hooks';
 import { once } from 'node:events';
-import { Readable } from 'node:stream';
+import { PassThrough, Readable } from 'node:stream';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { HttpException, UseFilters, UseInterceptors } from '@nestjs/common';
 import { catchError, from, map, mergeWith, retry, Subject, takeUntil, throwIfEmpty } from 'rxjs';
@@ -229,17 +229,23 @@ describe.each(PLATFORMS)('an @Res() handler that has answered, on %s', (platform
     },
   );
 
-  test.each(['throws', 'is given up'])('in part is not tried again if it %s', async (how) => {
-    const own = await retrying();
-    own.script.handler = async ({ charges, response, run }) => {
-      const raw = response.raw ?? response;
-      raw.write(`${(await charges.save({})).id};`);
-      if (run === 2) return void raw.end();
-      if (how === 'throws') throw new Error('undone');
-      own.giveUp();
-    };
-    await expectRefusal(own);
-    expect([own.script.runs, logs.join()]).toEqual([1, expect.stringContaining('had begun')]);
+  describe.each([
+    ['bytes', (raw, id) => raw.write(`${id};`)],
+    ['a status', (raw) => raw.writeHead(202)],
+    ['a stream that has yet to write', (raw) => new PassThrough().pipe(raw)],
+  ])('in part, with %s,', (_, begin) => {
+    test.each(['throws', 'is given up'])('is not tried again if it %s', async (how) => {
+      const own = await retrying();
+      own.script.handler = async ({ charges, response, run }) => {
+        const raw = response.raw ?? response;
+        begin(raw, (await charges.save({})).id);
+        if (run === 2) return void raw.end();
+        if (how === 'throws') throw new Error('undone');
+        own.giveUp();
+      };
+      await expectRefusal(own);
+      expect([own.script.runs, logs.join()]).toEqual([1, expect.stringContaining('had begun')]);
+    });
   });
 
   test('keeps a 402 whose inner transaction it then rolls back', async () => {

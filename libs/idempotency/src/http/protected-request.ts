@@ -68,8 +68,8 @@ export class ProtectedRequest implements Job, BufferListener {
     const { handler, unitOfWork } = this.execution!;
     // An interceptor is trying again, after an error that came too late to change the answer.
     if (this.hasAnswered && handler !== 'pending') return of(undefined);
-    // What the failed try has written may name rows that are rolled back.
-    if (unitOfWork && (handler === 'threw' || handler === 'running') && this.responder.hasChunks) {
+    // What the failed try has written or piped may name rows that are rolled back.
+    if (unitOfWork && (handler === 'threw' || handler === 'running') && this.responder.hasBegun) {
       const reason = 'An interceptor tried the handler again after the answer had begun.';
       return of(this.fail(new IdempotencyException('idempotency_unavailable', reason)));
     }

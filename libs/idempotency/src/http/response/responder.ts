@@ -65,8 +65,8 @@ export class Responder {
     return this.buffer.isCollecting;
   }
 
-  get hasChunks(): boolean {
-    return this.isCollecting && this.buffer.hasChunks;
+  get hasBegun(): boolean {
+    return this.isCollecting && this.buffer.hasBegun;
   }
 
   get isHolding(): boolean {

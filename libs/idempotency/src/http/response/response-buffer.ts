@@ -92,6 +92,11 @@ export abstract class ResponseBuffer {
     return this.state === 'collecting';
   }
 
+  /** The answer has its status, or a stream is piped into it. */
+  get hasBegun(): boolean {
+    return this.hasHead || !!this.sources?.length;
+  }
+
   /** Drops a half-written body, to make room for an exception filter's. */
   discardBody(): void {
     for (const source of this.sources?.splice(0) ?? []) source.unpipe(this.raw).destroy();
@@ -171,7 +176,7 @@ export abstract class ResponseBuffer {
     return this.head !== undefined;
   }
 
-  get hasChunks(): boolean {
+  protected get hasChunks(): boolean {
     return this.chunks.length > 0;
   }
 
