@@ -39,6 +39,32 @@ describe('what works', () => {
     expect(status).toBe(201);
   });
 
+  test("a read that fails in a hand-made transaction leaves a neighbour's savepoint", async () => {
+    const [begun, marked, failed] = [gate(), gate(), gate()];
+    const status = await run(async ({ charges, dataSource }) => {
+      const neighbour = begun.reached.then(() =>
+        dataSource.transaction(async (manager) => {
+          await manager.query('SAVEPOINT mine');
+          await marked.pass();
+          await manager.query('ROLLBACK TO SAVEPOINT mine');
+        }),
+      );
+      const reader = handMade(dataSource, async (runner) => {
+        await runner.query('SELECT 1');
+        void begun.pass();
+        await marked.reached;
+        await runner.query('SELECT 1 / 0').catch(failed.pass);
+      });
+      await failed.reached;
+      marked.open();
+      await neighbour;
+      failed.open();
+      await reader;
+      await charges.save({ amount: 1 });
+    });
+    expect([status, await amounts()]).toEqual([201, [1]]);
+  });
+
   test('an unawaited transaction() is committed whole', async () => {
     await run(async ({ dataSource }) => {
       const begun = gate();

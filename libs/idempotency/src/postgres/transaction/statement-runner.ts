@@ -57,7 +57,8 @@ export class StatementRunner {
     const { kind, own, sql, sender } = statement;
     const passed = this.admit(home, top, statement);
     // In a transaction of the sender's, Postgres's own rule holds: an error aborts that transaction.
-    const isGuarded = kind !== 'savepoint' && (!own || own.hasSavepoints);
+    // It must not take along a savepoint of the app's, or another's transaction that a read has passed.
+    const isGuarded = kind !== 'savepoint' && (!own || own.hasSavepoints || passed.length > 0);
     const guard = isGuarded ? new Frame('statement', top) : undefined;
     savepoints.enter(guard ?? top, kind === 'read' || kind === 'setting' || !!own);
     if (kind === 'savepoint') {
