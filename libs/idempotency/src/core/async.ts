@@ -33,14 +33,18 @@ export function within<T>(ms: number, promise: Promise<T>): Promise<T | typeof L
 let batch: Promise<void> | undefined;
 
 /**
- * Resolves for all its callers together, after two turns of the event loop, which are short if it
- * is idle. They then run the same code while it is in the CPU's caches, and share their writes to
- * the store. One turn gathers too few, and a third gains nothing.
+ * Resolves for all its callers together, `turns` turns of the event loop after the first. Turns are
+ * short if the loop is idle. The callers then run the same code while it is in the CPU's caches, and
+ * share their writes to the store.
  */
-export function nextBatch(): Promise<void> {
-  return (batch ??= nextTurn()
-    .then(() => nextTurn())
-    .then(() => (batch = undefined)));
+export function nextBatch(turns: number): Promise<void> {
+  return (batch ??= gather(turns));
+}
+
+async function gather(turns: number): Promise<void> {
+  do await nextTurn();
+  while (--turns > 0);
+  batch = undefined;
 }
 
 /** Counts unfinished work, so that shutdown can wait for it. */

@@ -65,8 +65,8 @@ export async function execute(engine: Engine, job: Job): Promise<Result> {
   try {
     // Who is asking? Nothing is held yet.
     const store = await engine.store().catch(storeIsAway);
-    execution.isBatched = !!store.isBatching && origin.source === 'http';
-    if (execution.isBatched) await nextBatch();
+    if (origin.source === 'http') execution.batchTurns = store.batchTurns;
+    if (execution.batchTurns) await nextBatch(execution.batchTurns);
     const { timeoutMs, isolationLevel } = limits;
     const mayJoin = origin.source === 'run';
     const unitOfWork = store.begin?.({

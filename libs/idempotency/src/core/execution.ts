@@ -47,8 +47,8 @@ export class Execution {
   takeLock?: Claim['lock'];
   steps?: StepRunner;
   waitedMs = 0;
-  /** Whether it pauses for `nextBatch`, to run side by side with other requests. */
-  isBatched = false;
+  /** Set if it pauses for `nextBatch`, to run side by side with other requests. */
+  batchTurns?: number;
   /** Its failure is stored, so no retry can succeed. */
   hasFailedForGood = false;
 

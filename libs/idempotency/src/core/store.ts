@@ -160,8 +160,8 @@ export interface IdempotencyStore {
   open?(): Promise<void>;
   /** For a store that can undo the work's writes. Called before `claim`, and holds nothing. */
   begin?(terms: Terms): UnitOfWork;
-  /** Its claims travel in batches, so requests that arrive together may as well start together. */
-  readonly isBatching?: boolean;
+  /** If its claims travel in batches: for how many turns of the event loop requests are gathered. */
+  readonly batchTurns?: number;
   /** Claims the key, or says what is there. It never waits for another owner. */
   claim(request: ClaimRequest): Promise<ClaimResult>;
   find(id: RecordId): Promise<FoundKey | undefined>;

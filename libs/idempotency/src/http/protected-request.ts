@@ -148,8 +148,8 @@ export class ProtectedRequest implements Job, BufferListener {
       const { type, answer } = await execute(this.engine, this);
       this.upload?.mayRun.resolve(false);
       if (type === 'replayed' || type === 'waited') responder.replay(answer!);
-      else if (type === 'executed' && this.execution!.unitOfWork && this.execution!.isBatched)
-        await this.sendInBatch();
+      else if (type === 'executed' && this.execution!.unitOfWork && this.execution!.batchTurns)
+        await this.sendInBatch(this.execution!.batchTurns);
       else responder.sendHeld();
       // Where the chain never began, Nest still waits for a result.
       if (!this.upload && this.execution?.handler === 'pending') responder.resolve(undefined);
@@ -161,10 +161,10 @@ export class ProtectedRequest implements Job, BufferListener {
   }
 
   /** Each commit is confirmed on its own connection, and answers are cheaper to send together. */
-  private async sendInBatch(): Promise<void> {
+  private async sendInBatch(turns: number): Promise<void> {
     const { activity } = this.engine;
     activity.begin();
-    await nextBatch();
+    await nextBatch(turns);
     activity.end();
     this.responder.sendHeld();
   }
@@ -184,8 +184,8 @@ export class ProtectedRequest implements Job, BufferListener {
     try {
       const result: unknown = await execution.run(() => resultOf(this.next.handle()));
       // Never in a transaction: work that the handler has put off would join it during the pause.
-      const mayPause = execution.isBatched && !execution.unitOfWork;
-      if (!responder.mustDrain(result)) return responder.resolve(result, mayPause);
+      const pauseTurns = execution.unitOfWork ? undefined : execution.batchTurns;
+      if (!responder.mustDrain(result)) return responder.resolve(result, pauseTurns);
       await execution.run(() => responder.drain(result));
     } catch (error) {
       if (responder.chain !== 'running') return;

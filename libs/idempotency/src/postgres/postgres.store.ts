@@ -30,7 +30,8 @@ const UNTRANSLATABLE_CHARACTER = '22P05';
 
 /** Keeps keys in the app's own database, so that a record commits with the business writes. */
 export class PostgresStore extends Housekeeping implements IdempotencyStore {
-  readonly isBatching = true;
+  /** One turn gathers too few. More gain little, and delay a request beside busy routes. */
+  readonly batchTurns = 2;
   /** What a data layer joins. */
   readonly requests: Requests;
 

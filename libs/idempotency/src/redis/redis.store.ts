@@ -40,7 +40,8 @@ const NO_KEY: Claim = { commit: done, commitFailure: done, release: done, abando
 
 /** Promises at most one run: nothing here is atomic with the handler's effects. */
 export class RedisStore implements IdempotencyStore {
-  readonly isBatching = true;
+  /** Each write to Redis costs both sides far more than a command in it. More turns gain nothing. */
+  readonly batchTurns = 4;
   private readonly options: Required<RedisStoreOptions>;
   private readonly scripts: Scripts;
   private readonly settings?: SettingsGuard;

@@ -53,7 +53,7 @@ export class ExpressBuffer extends ResponseBuffer {
    * Lets the rest of Express's `send()` wait for the next batch, once the body is text and so
    * cannot change. What others write meanwhile is dropped, as it is after a whole answer.
    */
-  pauseAtSend(): void {
+  pauseAtSend(turns: number): void {
     const response = this.raw as ServerResponse & { send: (...args: unknown[]) => unknown };
     // Middleware that has wrapped either one may count on the call being over when it returns.
     if (Object.hasOwn(response, 'send') || Object.hasOwn(response, 'json')) return;
@@ -71,7 +71,7 @@ export class ExpressBuffer extends ResponseBuffer {
         response.send(...args);
       };
       this.state = 'paused';
-      nextBatch().then(resume).catch(this.next);
+      nextBatch(turns).then(resume).catch(this.next);
       return response;
     };
     response.send = pause;

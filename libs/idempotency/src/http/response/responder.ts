@@ -82,12 +82,12 @@ export class Responder {
     return drainStreamedResult(this.buffer, result);
   }
 
-  resolve(result: unknown, mayPause = false): void {
+  resolve(result: unknown, pauseTurns?: number): void {
     if (this.chain !== 'running') return;
     this.chain = 'returned';
     if (this.buffer instanceof ExpressBuffer && !this.route.takesResponse) {
       this.buffer.mayKeepChunks = true;
-      if (mayPause) this.buffer.pauseAtSend();
+      if (pauseTurns) this.buffer.pauseAtSend(pauseTurns);
     }
     this.result.resolve(result);
   }
