@@ -4,7 +4,9 @@ const FULL = {
   // Two processes of one program differ in speed by up to a tenth, for as long as they live.
   processes: 3,
   rounds: 18,
-  maxRounds: 60,
+  // Single rounds differ by a seventh, so a gap of a few hundredths needs many.
+  closeRounds: 90,
+  maxRounds: 180,
   turnMs: 500,
   // The JIT needs about this many requests. A slow contender stops at the time.
   warmUpRequests: 20_000,
@@ -18,6 +20,7 @@ const FULL = {
 const QUICK = {
   processes: 1,
   rounds: 1,
+  closeRounds: 1,
   maxRounds: 1,
   turnMs: 50,
   warmUpRequests: 100,
@@ -63,7 +66,7 @@ export function readPlan(usual, large) {
     ...new Set([...(only?.split(',') ?? byDefault), ...(values.large ? large : [])]),
   ];
   const plan = { ...(quick ? QUICK : FULL), scenarios, profile, quick };
-  if (rounds) plan.rounds = plan.maxRounds = Number(rounds);
+  if (rounds) plan.rounds = plan.closeRounds = plan.maxRounds = Number(rounds);
   if (seconds) plan.turnMs = seconds * 1000;
 
   const isKnown = (name) => usual.includes(name) || large.includes(name);

@@ -19,8 +19,8 @@ export async function entrantsOf(lab, contenders, jobFor) {
  * runs. The order rotates, so that a drift in the machine's speed falls on all alike. Resolves to
  * each entrant's turns.
  */
-async function race(lab, entrants, bases, turnMs) {
-  const { processes, rounds, maxRounds, warmUpMs, warmUpRequests } = lab.plan;
+async function race(lab, entrants, bases, turnMs, rounds) {
+  const { processes, maxRounds, warmUpMs, warmUpRequests } = lab.plan;
   // The process is warm, but this job may take another path through it.
   for (const { app, job } of entrants.flatMap(({ runs }) => runs)) {
     // At a few hundred requests a second, a slow route's code would not be compiled in time.
@@ -45,12 +45,14 @@ async function race(lab, entrants, bases, turnMs) {
 
 /**
  * Races the entrants, and resolves to a table of their ratios to the first and, with `alsoToLast`,
- * to the last. `longerTurns` multiplies the plan's.
+ * to the last. `longerTurns` multiplies the plan's, and a race that `isClose` has more rounds.
  */
-export async function compare(lab, entrants, { alsoToLast = false, longerTurns = 1 } = {}) {
+export async function compare(lab, entrants, options = {}) {
+  const { alsoToLast = false, longerTurns = 1, isClose = false } = options;
+  const rounds = isClose ? lab.plan.closeRounds : lab.plan.rounds;
   const turnMs = lab.plan.turnMs * longerTurns;
   const bases = alsoToLast ? [0, entrants.length - 1] : [0];
-  const turns = await race(lab, entrants, bases, turnMs);
+  const turns = await race(lab, entrants, bases, turnMs, rounds);
   const milliseconds = (value) => value.toFixed(value < 10 ? 2 : 0);
 
   const rows = entrants.map(({ name, runs: [{ job }] }, index) => {

@@ -6,6 +6,7 @@ export const FIRST_CALL = {
   title: 'First call',
   about: 'Every request has a new key.',
   jobFor: () => ({}),
+  isClose: true,
 };
 export const REPLAY = {
   title: 'Replay',
@@ -20,10 +21,10 @@ const STORM = {
   jobFor: () => ({ storm: true }),
 };
 
-function scenario({ title, about, jobFor }, contenders) {
+function scenario({ title, about, jobFor, isClose }, contenders) {
   return async (lab) => {
     const entrants = await entrantsOf(lab, contenders, jobFor);
-    const text = await compare(lab, entrants, { alsoToLast: contenders === ON_NEST_10 });
+    const text = await compare(lab, entrants, { alsoToLast: contenders === ON_NEST_10, isClose });
     return { title: contenders === ON_NEST_10 ? `${title}, against the peer` : title, about, text };
   };
 }
