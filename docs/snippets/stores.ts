@@ -11,8 +11,14 @@ import { storeContract } from 'nestjs-idempotency-keys/testing';
 
 declare const MyStore: new () => IdempotencyStore;
 
-@Module({ imports: [IdempotencyModule.forRoot({ store: new RedisStore(new Redis()) })] })
-export class AppModule {}
+const redis = new Redis();
+
+@Module({ imports: [IdempotencyModule.forRoot({ store: new RedisStore(redis) })] })
+export class AppModule {
+  async onApplicationShutdown(): Promise<void> {
+    await redis.quit();
+  }
+}
 
 export async function freeIfUnknown(idempotency: IdempotencyService, key: string): Promise<void> {
   const address = { clientId: 'alice', key };
